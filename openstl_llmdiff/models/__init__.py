@@ -1,0 +1,20 @@
+"""Networks only. They take and return (B, T, C, H, W), and know nothing of runners or files."""
+
+from openstl_llmdiff.models.attention import CuboidAttention
+from openstl_llmdiff.models.blocks import Levels
+from openstl_llmdiff.models.denoiser import Denoiser
+from openstl_llmdiff.models.earthformer import Earthformer
+from openstl_llmdiff.models.encoder import Stem
+from openstl_llmdiff.models.llama import FrozenLlama, LlamaLayer
+from openstl_llmdiff.models.shape import Shape
+
+__all__ = [
+    "CuboidAttention",
+    "Denoiser",
+    "Earthformer",
+    "FrozenLlama",
+    "Levels",
+    "LlamaLayer",
+    "Shape",
+    "Stem",
+]

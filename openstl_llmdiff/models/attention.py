@@ -1,0 +1,151 @@
+"""Cuboid self- and cross-attention layers. Tokens are (B, T, H, W, C), global vectors (B, G, C)."""
+
+import math
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, rearrange
+from torch import Tensor, nn
+
+from llmdiff_kernels import Cuboids, cuboid_attention
+
+Grid = tuple[int, int, int]
+
+
+def grid_of(tokens: Tensor) -> Grid:
+    return tokens.shape[1], tokens.shape[2], tokens.shape[3]
+
+
+@cache
+def _offset_rows(span: Grid, queries: Grid, keys: Grid, device: torch.device) -> Tensor:
+    """The bias table's row for each pair of tokens in a cuboid: (Nq, Nk)."""
+    with torch.inference_mode(False):  # the cached result must also serve training
+        q, k = (torch.cartesian_prod(*map(torch.arange, extent)) for extent in (queries, keys))
+        t, h, w = (q[:, None] - k[None] + torch.tensor(span) - 1).unbind(-1)
+        return ((t * (2 * span[1] - 1) + h) * (2 * span[2] - 1) + w).to(device)
+
+
+class RelativeBias(nn.Module):
+    """A trained logit for each head and each offset within a cuboid of at most `span` tokens."""
+
+    def __init__(self, span: Grid, heads: int) -> None:
+        super().__init__()
+        self.span = span
+        self.table = nn.Parameter(0.02 * torch.randn(math.prod(2 * side - 1 for side in span), heads))
+
+    def forward(self, queries: Grid, keys: Grid) -> Tensor:
+        """The extents of the query and key cuboids -> (heads, Nq, Nk)."""
+        rows = _offset_rows(self.span, queries, keys, self.table.device)
+        return rearrange(F.embedding(rows, self.table), "q k heads -> heads q k")
+
+
+class GlobalAttention(nn.Module):
+    """The exchange between all tokens and a few global vectors, which has projections of its own.
+
+    The three projections that apply to tokens meet only the global vectors, so they are folded into
+    those and never run over the tokens.
+    """
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.scale = (width // heads) ** -0.5
+        self.norm = nn.LayerNorm(width)
+        self.token_q = nn.Linear(width, width, bias=False)
+        self.kv_for_tokens = nn.Linear(width, 2 * width, bias=False)
+        self.q_for_tokens = nn.Linear(width, width, bias=False)
+        self.token_k = nn.Linear(width, width, bias=False)
+        self.token_v = nn.Linear(width, width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def _by_head(self, projection: nn.Linear) -> Tensor:
+        return projection.weight.unflatten(0, (self.heads, -1))
+
+    def forward(self, tokens: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Normalised tokens and the global vectors -> what each side gives the other.
+
+        These are the tokens' logits for the global keys (B, T, H, W, heads, G), the values that go
+        with them (B, G, heads, D), and the change to the global vectors (B, G, C).
+        """
+        vectors = self.norm(vectors)
+        flat = tokens.flatten(1, 3)
+        keys, values = self.kv_for_tokens(vectors).unflatten(-1, (2, self.heads, -1)).unbind(2)
+        keys = einsum(keys * self.scale, self._by_head(self.token_q), "b g h d, h d c -> b h g c")
+        scores = (flat @ keys.flatten(1, 2).mT).view(*tokens.shape[:4], self.heads, -1)
+
+        queries = self.q_for_tokens(vectors).unflatten(-1, (self.heads, -1))
+        queries = einsum(queries * self.scale, self._by_head(self.token_k), "b g h d, h d c -> b h g c")
+        q, k, v = rearrange(self.qkv(vectors), "b g (n h d) -> n b h g d", n=3, h=self.heads)
+        logits = [queries.flatten(1, 2) @ flat.mT, (q * self.scale @ k.mT).flatten(1, 2)]
+        weights = self.dropout(torch.cat(logits, dim=-1).softmax(dim=-1))
+        on_tokens, on_vectors = weights.split([flat.shape[1], vectors.shape[1]], dim=-1)
+        pooled = (on_tokens @ flat).unflatten(1, (self.heads, -1))
+        update = pooled @ self._by_head(self.token_v).mT + on_vectors.unflatten(1, (self.heads, -1)) @ v
+        return scores, values, self.dropout(self.out(rearrange(update, "b h g d -> b g (h d)")))
+
+
+class CuboidAttention(nn.Module):
+    """What self- and cross-attention share. `grid` is the largest grid that the bias table serves."""
+
+    def __init__(self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.cuboids = cuboids
+        self.backend = "auto"
+        self.norm = nn.LayerNorm(width)
+        self.bias = RelativeBias(cuboids.extent(grid), heads)
+        self.out = nn.Linear(width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def _split(self, projected: Tensor, parts: int) -> tuple[Tensor, ...]:
+        return projected.unflatten(-1, (parts, self.heads, -1)).unbind(-3)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scores: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        attended = cuboid_attention(
+            q,
+            k,
+            v,
+            self.cuboids,
+            bias=self.bias(self.cuboids.extent(grid_of(q)), self.cuboids.extent(grid_of(k))),
+            global_scores=scores,
+            global_values=values,
+            dropout=self.dropout.p if self.training else 0.0,
+            backend=self.backend,
+        )
+        return self.dropout(self.out(attended.flatten(-2)))
+
+
+class SelfAttention(CuboidAttention):
+    def __init__(
+        self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float, with_globals: bool = False
+    ) -> None:
+        super().__init__(width, heads, cuboids, grid, dropout)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.globals = GlobalAttention(width, heads, dropout) if with_globals else None
+
+    def forward(self, tokens: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The changes to the tokens and to the global vectors."""
+        tokens = self.norm(tokens)
+        q, k, v = self._split(self.qkv(tokens), 3)
+        if self.globals is None:
+            return self._attend(q, k, v), None
+        scores, values, update = self.globals(tokens, vectors)
+        return self._attend(q, k, v, scores, values), update
+
+
+class CrossAttention(CuboidAttention):
+    def __init__(self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float) -> None:
+        super().__init__(width, heads, cuboids, grid, dropout)
+        self.q = nn.Linear(width, width, bias=False)
+        self.kv = nn.Linear(width, 2 * width, bias=False)
+
+    def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
+        """The change to the tokens from a memory (B, T', H, W, C) on the same grid."""
+        (q,) = self._split(self.q(self.norm(tokens)), 1)
+        k, v = self._split(self.kv(memory), 2)
+        return self._attend(q, k, v)

@@ -1,0 +1,95 @@
+"""From observed frames to a memory at each level. Both stages have an encoder of this kind."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.models.blocks import Levels, PositionEmbedding, SelfBlock
+from openstl_llmdiff.models.frames import ConvStack, PatchMerge
+from openstl_llmdiff.models.llama import LlamaBlock, LlamaLayer
+from openstl_llmdiff.models.shape import Shape
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The stages between pixels and tokens: the channels of each, and by how much it shrinks a frame."""
+
+    widths: Sequence[int]
+    scales: Sequence[int]
+    convs: int = 2
+
+    def __post_init__(self) -> None:
+        if not self.widths or len(self.widths) != len(self.scales):
+            raise ConfigError("stem.widths and stem.scales need one value for each stage.")
+        if any(width < 4 or width % 4 for width in self.widths):
+            raise ConfigError(f"stem.widths must be multiples of 4, not {list(self.widths)}.")
+        if min(self.convs, *self.scales) < 1:
+            raise ConfigError("stem.convs and stem.scales must be at least 1.")
+
+
+class Canvas:
+    """A frame padded with dry pixels until the stem and all levels divide it."""
+
+    def __init__(self, shape: Shape, stem: Stem, levels: Levels) -> None:
+        self.height, self.width = shape.height, shape.width
+        strides = [math.prod(stem.scales) * 2**level for level in range(len(levels))]
+        self.padding = (0, -shape.width % strides[-1], 0, -shape.height % strides[-1])
+        height, width = self.height + self.padding[3], self.width + self.padding[1]
+        self.grids = [(height // stride, width // stride) for stride in strides]
+
+    def enter(self, frames: Tensor) -> Tensor:
+        """(B, T, C, H, W) -> padded (B, T, H, W, C)."""
+        return rearrange(F.pad(frames, self.padding), "b t c h w -> b t h w c").contiguous()
+
+    def leave(self, pixels: Tensor) -> Tensor:
+        """Padded (B, T, H, W, C) -> (B, T, C, H, W)."""
+        return rearrange(pixels[:, :, : self.height, : self.width], "b t h w c -> b t c h w")
+
+
+class Encoder(nn.Module):
+    def __init__(
+        self, shape: Shape, stem: Stem, levels: Levels, global_vectors: int, llama: LlamaLayer | None
+    ) -> None:
+        super().__init__()
+        self.canvas = Canvas(shape, stem, levels)
+        grids = [(shape.observed, *grid) for grid in self.canvas.grids]
+        merged = [*stem.widths[:-1], levels.widths[0]]
+        inputs = [shape.channels, *merged[:-1]]
+        self.convs = nn.ModuleList(
+            ConvStack(channels, width, stem.convs)
+            for channels, width in zip(inputs, stem.widths, strict=True)
+        )
+        self.merges = nn.ModuleList(map(PatchMerge, stem.widths, merged, stem.scales))
+        self.position = PositionEmbedding(grids[0], levels.widths[0])
+        self.blocks = nn.ModuleList(
+            SelfBlock(levels, level, grid, global_vectors > 0) for level, grid in enumerate(grids)
+        )
+        self.down = nn.ModuleList(PatchMerge(fine, coarse, 2) for fine, coarse in pairwise(levels.widths))
+        self.vectors = None
+        if global_vectors:
+            self.vectors = nn.Parameter(0.02 * torch.randn(global_vectors, levels.widths[0]))
+            self.vectors_down = nn.ModuleList(nn.Linear(*widths) for widths in pairwise(levels.widths))
+        self.llama = nn.Identity() if llama is None else LlamaBlock(levels.widths[-1], llama)
+
+    def forward(self, observed: Tensor) -> list[Tensor]:
+        """(B, T, C, H, W) -> the tokens (B, T, h, w, c) of each level, finest first."""
+        tokens = self.canvas.enter(observed)
+        for convs, merge in zip(self.convs, self.merges, strict=True):
+            tokens = merge(convs(tokens))
+        tokens = self.position(tokens)
+        vectors = None if self.vectors is None else self.vectors.expand(len(tokens), -1, -1)
+        memory = []
+        for level, block in enumerate(self.blocks):
+            if level:
+                tokens = self.down[level - 1](tokens)
+                vectors = None if vectors is None else self.vectors_down[level - 1](vectors)
+            tokens, vectors = block(tokens, vectors)
+            memory.append(tokens)
+        return [*memory[:-1], self.llama(tokens)]
