@@ -1,0 +1,156 @@
+"""The dataset for SEVIR and for anything stored like it."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+from mmengine.logging import print_log
+from mmengine.registry import DATASETS
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from openstl_llmdiff.data.catalog import Catalog
+from openstl_llmdiff.data.checks import require_whole
+from openstl_llmdiff.data.split import RULE, SPLITS
+from openstl_llmdiff.data.vil_file import VILFile, find_file
+from openstl_llmdiff.data.windows import Window, random_symmetry
+from openstl_llmdiff.errors import ConfigError, DataError
+
+
+class Sample(TypedDict):
+    """uint8 codes of shape (T, 1, H, W), and the name `<event>:<first stored frame>`."""
+
+    observed: Tensor
+    target: Tensor
+    id: str
+
+
+class _Location(NamedTuple):
+    event: str
+    file: VILFile
+    file_index: int
+    data_max: float
+    start: int
+
+
+@DATASETS.register_module()
+class SEVIRDataset(Dataset[Sample]):
+    """Windows of the VIL events under `root`, in order of event id and time.
+
+    Args:
+        root: The folder with CATALOG.csv, or with `split_by="folder"` the one above the splits' folders.
+        split: "train", "val" or "test".
+        observed, predicted, stride: A window's two parts and the step to the next, in kept frames.
+        frame_step: Keep every n-th frame.
+        pool: Keep the maximum of each n x n block of pixels.
+        augment: Flip and rotate at random, from torch's global generator.
+        subset: Keep a fixed random choice of at most this many windows.
+        allow_partial: Go on when files of the split are absent; `partial` then says so.
+        split_by: "date" for SEVIR's standard split, "folder" for everything in `root/<split>`.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        split: str,
+        observed: int = 13,
+        predicted: int = 12,
+        stride: int = 12,
+        frame_step: int = 1,
+        pool: int = 1,
+        augment: bool = False,
+        subset: int | None = None,
+        allow_partial: bool = False,
+        split_by: str = "date",
+    ) -> None:
+        if split not in SPLITS:
+            raise ConfigError(f"split is {split!r}; choose from {', '.join(SPLITS)}.")
+        if split_by not in ("date", "folder"):
+            raise ConfigError(f"split_by is {split_by!r}; choose from date, folder.")
+        if subset is not None:
+            require_whole(1, subset=subset)
+        self.window = Window(observed, predicted, stride, frame_step, pool)
+        self.augment = augment
+
+        catalog = Catalog(_find_catalog(Path(root).expanduser(), split, split_by))
+        events = catalog.events(split if split_by == "date" else None)
+        if events.empty:
+            rule = f" in the {split} split ({RULE})" if split_by == "date" else ""
+            raise DataError(
+                f"{catalog.path} has no VIL event with pct_missing 0 and an id of its own{rule}; "
+                "use the whole catalog, or other data."
+            )
+        needed = sorted(set(events.file_name))
+        files = _open_files(catalog, needed, split, allow_partial)
+        self.partial = len(files) < len(needed)
+
+        starts = {name: self.window.starts(file.event_shape, file.path) for name, file in files.items()}
+        self._locations = [
+            _Location(row.id, files[row.file_name], row.file_index, row.data_max, start)
+            for row in events.itertuples()
+            for start in starts.get(row.file_name, ())
+        ]
+        if subset is not None:
+            # Unlike Generator, RandomState gives the same numbers in every NumPy version.
+            chosen = np.random.RandomState(0).permutation(len(self))[:subset]
+            self._locations = [self._locations[index] for index in sorted(chosen)]
+
+    def __len__(self) -> int:
+        return len(self._locations)
+
+    def __getitem__(self, index: int) -> Sample:
+        event, file, file_index, data_max, start = self._locations[index]
+        frames = self.window.cut(file.read(file_index, data_max), start)
+        if self.augment:
+            frames = random_symmetry(frames)
+        observed = self.window.observed
+        return Sample(observed=frames[:observed], target=frames[observed:], id=f"{event}:{start}")
+
+
+def _find_catalog(root: Path, split: str, split_by: str) -> Path:
+    in_folder = root / split / "CATALOG.csv"
+    path = in_folder if split_by == "folder" else root / "CATALOG.csv"
+    if path.is_file():
+        return path
+    if split_by == "folder":
+        advice = "give the folder above train/, val/ and test/ as the data root"
+    elif in_folder.is_file():
+        advice = 'these data have a folder for each split, so use a config with split_by="folder"'
+    else:
+        advice = (
+            "give another data root, or download SEVIR's VIL (147 GB) with: "
+            f"aws s3 cp --no-sign-request s3://sevir/CATALOG.csv {shlex.quote(str(path))} && {_download(root)}"
+        )
+    raise DataError(f"{path} does not exist; {advice}")
+
+
+def _download(root: Path) -> str:
+    return f"aws s3 sync --no-sign-request s3://sevir/data/vil {shlex.quote(str(root / 'data' / 'vil'))}"
+
+
+def _open_files(catalog: Catalog, names: list[str], split: str, allow_partial: bool) -> dict[str, VILFile]:
+    """Those of the named files that are there, each checked at its end, where a broken download shows."""
+    root = catalog.path.parent
+    paths = {name: path for name in names if (path := find_file(root, name))}
+    if absent := [name for name in names if name not in paths]:
+        lack = f"{root} lacks {len(absent)} of the {len(names)} VIL files of the {split} split ({', '.join(absent)})"
+        if not (paths and allow_partial):
+            or_go_on = "pass --allow-partial to use the rest, or " if paths else ""
+            raise DataError(f"{lack}; {or_go_on}download SEVIR's with: {_download(root)}")
+        print_log(f"{lack}, so results cover only part of it.", "current", logging.WARNING)
+
+    files = {name: VILFile(path) for name, path in paths.items()}
+    for name, file in files.items():
+        rows = catalog.rows[catalog.rows.file_name == name].sort_values("file_index")
+        for last in (*rows.tail(1).itertuples(), *rows[rows.data_max > 0].tail(1).itertuples()):
+            file.read(last.file_index, last.data_max)
+        file.close()
+    grids = {file.event_shape[:2]: file.path for file in files.values()}
+    if len(grids) > 1:
+        sizes = ", ".join(f"{height} x {width} in {path}" for (height, width), path in grids.items())
+        raise DataError(f"The {split} split mixes grids ({sizes}); keep one size in a catalog.")
+    return files
