@@ -1,0 +1,114 @@
+"""A forecast as a picture: frames side by side, one row for each source."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from openstl_llmdiff.data import MISSING, Scale
+from openstl_llmdiff.errors import DataError
+
+if TYPE_CHECKING:
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.figure import Figure
+
+LEVELS = (0, 16, 31, 59, 74, 100, 133, 160, 181, 219, 255)
+COLOURS = (
+    (77, 77, 77),
+    (40, 190, 40),
+    (25, 150, 25),
+    (10, 105, 10),
+    (10, 75, 10),
+    (245, 245, 0),
+    (237, 172, 0),
+    (240, 110, 0),
+    (160, 0, 0),
+    (231, 0, 255),
+)
+MISSING_COLOUR = (200, 215, 235)
+QUANTITY_NAMES = {"vil": "Vertically integrated liquid", "rain_rate": "Rain rate"}
+
+# Lengths in inches.
+PANEL, GAP, TIME_LABEL, LEFT, TOP, BOTTOM = 1.6, 0.06, 0.3, 0.45, 0.5, 1.0
+MIN_WIDTH, BAR_WIDTH, BAR_HEIGHT = 7.0, 5.2, 0.16
+
+
+def draw_forecast(
+    path: str | Path, observed: np.ndarray, rows: dict[str, np.ndarray], scale: Scale, title: str
+) -> None:
+    """Write a PNG of the observed (T, H, W) codes and, below them, each labelled row of (T', H, W) codes.
+
+    Code 255 is drawn as missing in the observed frames and in the row "Truth", and as rain elsewhere.
+    """
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import BoundaryNorm, ListedColormap
+    from matplotlib.figure import Figure
+
+    grid = np.shape(observed)[1:]
+    lines = [(label, _frames(label, x, grid)) for label, x in [("Observed", observed), *rows.items()]]
+    palette = ListedColormap(np.divide(COLOURS, 255)).with_extremes(bad=np.divide(MISSING_COLOUR, 255))
+    colours = ScalarMappable(BoundaryNorm(LEVELS, len(COLOURS)), palette)
+
+    panel_height, panel_width = PANEL * np.divide(grid, max(grid))
+    columns = max(len(frames) for _, frames in lines)
+    width = max(MIN_WIDTH, LEFT + columns * (panel_width + GAP) + 2 * GAP)
+    height = TOP + min(2, len(lines)) * TIME_LABEL + len(lines) * (panel_height + GAP) + BOTTOM
+    figure = Figure(figsize=(width, height), dpi=110)
+    figure.suptitle(title, y=1 - 0.15 / height, fontsize=12, parse_math=False, usetex=False)
+
+    bottom = height - TOP
+    for line, (label, frames) in enumerate(lines):
+        first_step = 1 if line else 1 - len(frames)
+        has_times = line < 2
+        bottom -= panel_height + GAP + has_times * TIME_LABEL
+        for column, frame in enumerate(frames):
+            left = LEFT + column * (panel_width + GAP)
+            axes = figure.add_axes(
+                _box(figure, left, bottom, panel_width, panel_height), xticks=[], yticks=[]
+            )
+            axes.imshow(colours.to_rgba(frame, bytes=True), interpolation="nearest")
+            if has_times:
+                minutes = (first_step + column) * scale.minutes
+                axes.set_title(f"{minutes:+g} min" if minutes else "0 min", fontsize=10, pad=4)
+            if column == 0:
+                axes.set_ylabel(label, fontsize=11, parse_math=False, usetex=False)
+    _draw_key(figure, colours, scale, any(np.ma.is_masked(frames) for _, frames in lines))
+
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, format="png")
+    except OSError as error:
+        raise DataError(f"{path} cannot be written ({error.strerror}); choose another place.") from error
+
+
+def _frames(label: str, values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    frames = np.asarray(values)
+    if frames.ndim != 3 or frames.shape[1:] != grid or not frames.size:
+        raise DataError(
+            f"The row {label!r} has shape {frames.shape}; give (frames, height, width), on the observed grid."
+        )
+    if not np.isfinite(frames).all():
+        raise DataError(f"The row {label!r} holds NaN or infinite values; give codes on 0..255.")
+    return np.ma.masked_equal(frames, MISSING) if label in ("Observed", "Truth") else frames
+
+
+def _draw_key(figure: Figure, colours: ScalarMappable, scale: Scale, has_missing: bool) -> None:
+    left, bottom = (figure.get_figwidth() - BAR_WIDTH) / 2, BOTTOM - 0.35
+    axes = figure.add_axes(_box(figure, left, bottom, BAR_WIDTH, BAR_HEIGHT))
+    bar = figure.colorbar(colours, cax=axes, orientation="horizontal")
+    bar.set_ticks(LEVELS, labels=[f"{value:.2g}" for value in scale.to_physical(LEVELS)], fontsize=9)
+    bar.set_label(f"{QUANTITY_NAMES[scale.quantity]} ({scale.units})")
+    if has_missing:
+        box = _box(figure, left + BAR_WIDTH + 0.3, bottom, 0.3, BAR_HEIGHT)
+        swatch = figure.add_axes(box, facecolor=colours.cmap.get_bad(), yticks=[])
+        swatch.set_xticks([0.5], ["missing"], fontsize=9)
+
+
+def _box(
+    figure: Figure, left: float, bottom: float, width: float, height: float
+) -> tuple[float, float, float, float]:
+    """A rectangle in inches -> fractions of the figure."""
+    across, up = figure.get_size_inches()
+    return left / across, bottom / up, width / across, height / up

@@ -1,0 +1,58 @@
+"""What every score is computed from: sums over pixels, which add across blocks, samples and processes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from openstl_llmdiff.evaluation.blocks import Block, cut_blocks
+
+
+class Accumulator(ABC):
+    """A family of scores. Its state is a few int64 counts and float64 sums on the data's device."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def measure(self, block: Block) -> dict[str, Tensor]:
+        """The block's share of each total."""
+
+    @abstractmethod
+    def compute(self) -> dict[str, float]:
+        """The scores of all that was added; nan where one is undefined."""
+
+    def update(self, block: Block) -> None:
+        self._add(self.measure(block))
+
+    def merge(self, other: Self) -> None:
+        self._add(other.totals)
+
+    def cpu(self) -> Self:
+        self.totals = {name: total.cpu() for name, total in self.totals.items()}
+        return self
+
+    def _add(self, totals: dict[str, Tensor]) -> None:
+        for name, value in totals.items():
+            self.totals[name] = self.totals[name] + value if name in self.totals else value
+
+
+def accumulate(
+    accumulators: Sequence[Accumulator], members: Tensor | np.ndarray, truth: Tensor | np.ndarray
+) -> None:
+    """Add one sample, (M, T, H, W) and (T, H, W) codes, to each accumulator."""
+    for block in cut_blocks(members, truth):
+        for accumulator in accumulators:
+            accumulator.update(block)
+
+
+def compute_all(accumulators: Iterable[Accumulator]) -> dict[str, float]:
+    return {name: value for accumulator in accumulators for name, value in accumulator.compute().items()}
+
+
+def ratio(numerator: Tensor | float, denominator: Tensor | float) -> float:
+    """nan, for undefined, where the denominator is 0."""
+    return float(numerator) / float(denominator) if denominator else math.nan
