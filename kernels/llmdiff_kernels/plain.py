@@ -72,14 +72,43 @@ def attend(
     """`cuboid_attention` on checked arguments."""
     query_axes, key_axes = (cuboids.axes((x.shape[1], x.shape[2], x.shape[3])) for x in (q, k))
     q, k, v = to_cuboids(q, query_axes), to_cuboids(k, key_axes), to_cuboids(v, key_axes)
-    scores = (q @ k.mT) * q.shape[-1] ** -0.5
+    scores = _product(q, k.mT).mul_(q.shape[-1] ** -0.5)
     if bias is not None:
-        scores = scores + bias
+        scores += bias
     mask = visible(query_axes, key_axes, q.device)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf)
+        scores += torch.where(mask, 0.0, -math.inf)
+    parts = [scores]
     if global_scores is not None and global_values is not None:
-        scores = torch.cat([scores, to_cuboids(global_scores, query_axes)], -1)
+        parts.append(to_cuboids(global_scores, query_axes))
         v = torch.cat([v, global_values.transpose(1, 2)[:, None].expand(-1, v.shape[1], -1, -1, -1)], -2)
-    weights = F.dropout(scores.softmax(-1), dropout).to(v.dtype)
-    return from_cuboids(weights @ v, query_axes)
+    weights = _dropout(_softmax(parts), dropout).to(v.dtype)
+    return from_cuboids(_product(weights, v), query_axes)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for a batch of small matrices."""
+    rows, work = a.shape[-2], a.shape[-2] * a.shape[-1] * b.shape[-1]
+    if a.is_cpu and 200 <= work < 400:
+        # Under 400 multiplications a matrix, PyTorch leaves BLAS for a loop that is several times slower.
+        return (F.pad(a, (0, 0, 0, -(-400 * rows // work) - rows)) @ b)[..., :rows, :]
+    return a @ b
+
+
+def _softmax(parts: list[Tensor]) -> Tensor:
+    """One softmax over the last axes of all parts."""
+    keys = sum(part.shape[-1] for part in parts)
+    # The CPU's softmax is up to nine times slower along a last axis that does not fill one vector.
+    axis = 0 if parts[0].is_cpu and keys < 8 else -1
+    parts = [part.movedim(-1, axis) for part in parts]
+    return (torch.cat(parts, axis) if len(parts) > 1 else parts[0]).softmax(axis).movedim(axis, -1)
+
+
+def _dropout(x: Tensor, share: float) -> Tensor:
+    """`F.dropout`. The CPU's generator is slow, so there each 64-bit draw decides four elements."""
+    if share == 0 or not x.is_cpu or torch.compiler.is_compiling():
+        return F.dropout(x, share)
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    dropped = min(round(share * 2**16), 2**16 - 1)
+    keep = words.view(torch.int16)[: x.numel()].float().ge_(dropped - 2**15)
+    return x * keep.mul_(2**16 / (2**16 - dropped)).to(x.dtype).view(x.shape)
