@@ -1,0 +1,7 @@
+"""Radar nowcasting with LLMDiff. Importing this registers its methods, dataset, metrics and hooks with mmengine."""
+
+from openstl_llmdiff.engine import load, load_earthformer
+from openstl_llmdiff.errors import InputError
+from openstl_llmdiff.evaluation import score
+
+__all__ = ["InputError", "load", "load_earthformer", "score"]

@@ -1,0 +1,37 @@
+"""Train both stages on synthetic storms, score an ensemble and draw a forecast."""
+
+import argparse
+from pathlib import Path
+
+from openstl_llmdiff import configs
+from openstl_llmdiff.cli.test import report
+from openstl_llmdiff.data import write_storms
+from openstl_llmdiff.engine import Test, read_config, train
+
+_EVENTS = {"train": 2048, "val": 16, "test": 32}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--work-dir", type=Path, default="work_dirs/demo", metavar="DIR", help="(%(default)s)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = args.work_dir
+    config_file = Path(configs.__file__).parent / "demo" / "llmdiff.py"
+    config = read_config(config_file, {"work_dir": str(folder)}, root=str(folder / "data"))
+    shape = config["model"]["shape"]
+    print(f"Generating {sum(_EVENTS.values())} synthetic storms in {folder / 'data'}.", flush=True)
+    write_storms(
+        folder / "data",
+        _EVENTS,
+        frames=shape["observed"] + shape["predicted"],
+        size=(shape["height"], shape["width"]),
+        minutes=config["model"]["scale"]["minutes"],
+    )
+    test = Test(config, train(config, resume=True), members=None)
+    report(test.score(), folder / "scores.json")
+    test.draw(folder / "forecast.png", index=0, note="Synthetic storm, not real radar: ")
+    print("\nThe storms are synthetic, so these scores say nothing about real radar.")
+    print(f"The forecast is drawn in {folder / 'forecast.png'}.")

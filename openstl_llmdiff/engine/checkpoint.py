@@ -1,0 +1,123 @@
+"""The checkpoint format: tensors and plain data only, written atomically and loaded strictly."""
+
+import pickle
+import struct
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from openstl_llmdiff.engine.config import first_difference
+from openstl_llmdiff.errors import CheckpointError
+from openstl_llmdiff.files import replacing
+from openstl_llmdiff.methods import Method
+from openstl_llmdiff.models import FrozenLlama
+from openstl_llmdiff.settings import Settings
+
+FORMAT_VERSION = 1
+
+RUN_TIME_KEYS = ("attention", "precision", "sampling", "validation", "draws", "dropout", "source")
+"""Model settings that do not change what trained weights mean. A LLaMA layer is known by its hash."""
+
+_FIELDS = ("config", "scale", "llama", "state_dict")
+
+
+def _llama_records(model: nn.Module) -> dict[str, dict[str, Any]]:
+    return {name: block.record for name, block in model.named_modules() if isinstance(block, FrozenLlama)}
+
+
+def write_checkpoint(
+    path: Path,
+    model: Method,
+    config: Settings,
+    weights: Mapping[str, Tensor],
+    training: Settings | None = None,
+) -> None:
+    """Store `weights` of `model`. `training` is what resuming needs besides."""
+    checkpoint = {
+        "format_version": FORMAT_VERSION,
+        "config": dict(config),
+        "scale": asdict(model.scale),
+        "llama": _llama_records(model),
+        "state_dict": {name: weight.cpu() for name, weight in weights.items()},
+    }
+    if training is not None:
+        checkpoint["training"] = dict(training)
+    try:
+        with replacing(path) as draft, draft.open("wb") as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise CheckpointError(f"{path} could not be written ({cause}); an earlier one is intact.") from error
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """The dict in a PyTorch file. Nothing in the file is run."""
+    if not path.is_file():
+        raise CheckpointError(f"The checkpoint {path} does not exist.")
+    unreadable = CheckpointError(f"{path} is damaged, or is not a PyTorch file of tensors and plain data.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        EOFError,
+        LookupError,
+        OSError,
+        RuntimeError,
+        ValueError,
+        pickle.UnpicklingError,
+        struct.error,
+    ) as error:
+        raise unreadable from error
+    if not isinstance(content, dict):
+        raise unreadable
+    return content
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return as_checkpoint(read_tensors(path), path)
+
+
+def as_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    version = content.get("format_version")
+    if version not in (None, FORMAT_VERSION):
+        raise CheckpointError(
+            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade the package."
+        )
+    complete = all(isinstance(content.get(field), dict) for field in _FIELDS)
+    if version is None or not complete or not isinstance(content["config"].get("model"), dict):
+        raise CheckpointError(f"{path} is not an openstl-llmdiff checkpoint, such as a run's model.pth.")
+    return content
+
+
+def require_same_model(settings: Settings, stored: Settings, path: Path) -> None:
+    """Equal tensor shapes are not enough: an epsilon model's weights would fit a v model."""
+    if difference := first_difference(settings, stored, RUN_TIME_KEYS, "model"):
+        raise CheckpointError(f"{path} holds another model: {difference}.")
+
+
+def load_weights(model: nn.Module, checkpoint: Settings, path: Path) -> None:
+    for name, ours in _llama_records(model).items():
+        theirs = checkpoint["llama"].get(name, ours)
+        if theirs["sha256"] != ours["sha256"]:
+            raise CheckpointError(
+                f"{path} was trained with layer {theirs['layer']} of {theirs['source']} "
+                f"(sha256 {theirs['sha256'][:12]}), but layer {ours['layer']} of {ours['source']} "
+                f"has other weights ({ours['sha256'][:12]})."
+            )
+    load_strictly(model, checkpoint["state_dict"], path)
+
+
+def load_strictly(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+    wanted = model.state_dict()
+    for name in {**wanted, **weights}:
+        ours, theirs = (_describe(state.get(name)) for state in (wanted, weights))
+        if ours != theirs or name not in wanted:
+            raise CheckpointError(f"{path} holds another model: its {name} is {theirs}, and ours is {ours}.")
+    model.load_state_dict(weights)
+
+
+def _describe(weight: object) -> str:
+    return f"of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else "absent"

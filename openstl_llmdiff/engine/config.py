@@ -1,0 +1,114 @@
+"""Reading a config file with a command's overrides, and comparing configs."""
+
+import difflib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.settings import Settings
+
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+TRAINING_KEYS = (
+    "train_dataloader",
+    "train_cfg",
+    "optim_wrapper",
+    "param_scheduler",
+    "val_dataloader",
+    "val_cfg",
+    "val_evaluator",
+    "custom_hooks",
+    "randomness",
+)
+"""The sections that say how a stage is trained. The `stage1` section can override each."""
+
+_OTHER_KEYS = ("model", "stage1", "test_dataloader", "test_cfg", "test_evaluator", "visualizer", "work_dir")
+_KEYS = (*TRAINING_KEYS, *_OTHER_KEYS)
+
+
+def read_config(path: Path, overrides: Settings | None = None, **dataset_options: Any) -> dict[str, Any]:
+    """The config as plain data, with dotted `overrides` merged in and `dataset_options` in every dataset."""
+    if not path.is_file():
+        raise ConfigError(f"The config {path} does not exist.")
+    try:
+        parsed = Config.fromfile(path)
+    except Exception as error:  # a config is a program, and can fail in any way
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"The config {path} cannot be read ({type(error).__name__}: {cause}).") from error
+    for key, value in _for_both_stages(overrides or {}, parsed.get("stage1") or {}).items():
+        _refuse_unknown(key.partition(".")[0], _KEYS)
+        try:
+            parsed.merge_from_dict({key: value})
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ConfigError(f"The config has no place for {key}={value!r}.") from error
+    try:
+        config = json.loads(json.dumps(parsed.to_dict()))
+    except TypeError as error:
+        raise ConfigError(
+            f"The config {path} must hold plain data, as checkpoints store it ({error})."
+        ) from error
+
+    _check_keys(config)
+    for name in LOADERS:
+        if dataset := (config.get(name) or {}).get("dataset"):
+            dataset.update(dataset_options)
+    for llama in llama_sections(config["model"]):
+        if (folder := Path(str(llama.get("source"))).expanduser()).is_dir():
+            llama["source"] = str(folder.resolve())  # so that the checkpoint opens from any directory
+    config.setdefault("work_dir", str(Path("work_dirs") / f"{path.resolve().parent.name}_{path.stem}"))
+    return config
+
+
+def _for_both_stages(overrides: Settings, stage1: Settings) -> dict[str, Any]:
+    """An override holds for stage 1 too, even if the config has a value for it, unless it is given one."""
+    sections = stage1.keys() & TRAINING_KEYS
+    copies = {f"stage1.{key}": value for key, value in overrides.items() if key.partition(".")[0] in sections}
+    return {**copies, **overrides}
+
+
+def _check_keys(config: dict[str, Any]) -> None:
+    if not isinstance(config.get("model"), dict):
+        raise ConfigError("The config has no model section.")
+    for key, value in config.items():
+        # A config may define variables for its own use, but not a section that would be ignored.
+        misspelt = difflib.get_close_matches(key, _KEYS, cutoff=0.85)
+        if misspelt or key in ("default_hooks", "env_cfg", "load_from", "resume"):
+            _refuse_unknown(key, _KEYS)
+        if key in (*LOADERS, "stage1") and not isinstance(value, dict | None):
+            raise ConfigError(f"The config's {key} must be a dict, not {value!r}.")
+    for key in config.get("stage1") or {}:
+        _refuse_unknown(key, (*TRAINING_KEYS, "load_from"), prefix="stage1.")
+
+
+def _refuse_unknown(key: str, known: Collection[str], prefix: str = "") -> None:
+    if key not in known:
+        close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+        advice = f"did you mean {prefix}{close[0]}?" if close else f"the keys are {', '.join(known)}."
+        raise ConfigError(f"{prefix}{key} is not a config key: {advice}")
+
+
+def llama_sections(model: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for key, value in model.items():
+        if isinstance(value, dict):
+            yield from [value] if key == "llama" else llama_sections(value)
+
+
+def merged(base: Settings, changes: Settings) -> dict[str, Any]:
+    """`base` with `changes` merged in at every depth, as one config inherits from another."""
+    config = Config(dict(base))
+    config.merge_from_dict(dict(changes))
+    return config.to_dict()
+
+
+def first_difference(ours: Any, theirs: Any, ignored: Collection[str], name: str = "") -> str | None:
+    """A phrase for the first value in which a stored config differs from ours, apart from `ignored` keys."""
+    if isinstance(ours, list) and isinstance(theirs, list) and ours and isinstance(ours[0], Mapping):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
+        return None if ours == theirs else f"its {name} is {theirs!r}, and the config's is {ours!r}"
+    keys = [key for key in {"type": None, **ours, **theirs} if key not in ignored]
+    found = (first_difference(ours.get(k), theirs.get(k), ignored, f"{name}.{k}".lstrip(".")) for k in keys)
+    return next(filter(None, found), None)

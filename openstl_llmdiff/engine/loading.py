@@ -1,0 +1,87 @@
+"""Trained models from files."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.registry import MODELS
+from torch import nn
+
+from openstl_llmdiff.engine.checkpoint import (
+    as_checkpoint,
+    load_strictly,
+    load_weights,
+    read_checkpoint,
+    read_tensors,
+    require_same_model,
+)
+from openstl_llmdiff.engine.config import llama_sections
+from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.methods import Method
+from openstl_llmdiff.methods.llmdiff import SHARED_WITH_STAGE1
+from openstl_llmdiff.models import Earthformer
+from openstl_llmdiff.models.published import PUBLISHED_SHAPE, from_reference
+from openstl_llmdiff.settings import Settings, build
+
+
+def build_method(settings: Settings) -> Method:
+    model = build(MODELS, settings, "model")
+    if not isinstance(model, Method):
+        raise ConfigError(f"model.type is {settings['type']!r}, which is not a forecasting method.")
+    return model
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device | None = None,
+    attention: str = "auto",
+    llama: str | Path | None = None,
+) -> Method:
+    """A trained model, ready to `forecast`, on `device` or else on a GPU if there is one.
+
+    `llama` is a folder or hub name to read the frozen layer from, if it has moved since training.
+    """
+    path = Path(path).expanduser()
+    checkpoint = read_checkpoint(path)
+    settings = {**checkpoint["config"]["model"], "attention": attention}
+    if llama is not None:
+        for section in llama_sections(settings):
+            section["source"] = str(llama)
+    with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
+        model = build_method(settings)
+    load_weights(model, checkpoint, path)
+    return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+
+
+def load_earthformer(path: str | Path) -> Earthformer:
+    """The published SEVIR Earthformer from a state dict of the reference code, on the CPU."""
+    path = Path(path).expanduser()
+    network = Earthformer(PUBLISHED_SHAPE)
+    _load_reference(network, read_tensors(path), path)
+    return network.eval()
+
+
+def _load_reference(network: nn.Module, content: dict[str, Any], path: Path) -> None:
+    load_strictly(network, from_reference(content.get("state_dict", content)), path)
+
+
+def stage1_settings(model: Settings) -> dict[str, Any]:
+    """The first stage of a model as a model of its own. A one-stage model is its own first stage."""
+    shared = {key: model[key] for key in SHARED_WITH_STAGE1 if key in model}
+    return {**model.get("stage1", model), **shared}
+
+
+def load_stage1(stage1: Any, path: Path, settings: Settings | None = None) -> None:
+    """Load a first stage from one of our checkpoints, of either stage, or from a reference state dict."""
+    content = read_tensors(path)
+    if "format_version" not in content:
+        return _load_reference(stage1.network, content, path)
+    checkpoint = as_checkpoint(content, path)
+    stored = checkpoint["config"]["model"]
+    if settings is not None:
+        require_same_model(settings, stage1_settings(stored), path)
+    if "stage1" in stored:
+        for field in ("state_dict", "llama"):
+            owned = {name: value for name, value in checkpoint[field].items() if name.startswith("stage1.")}
+            checkpoint[field] = {name.removeprefix("stage1."): value for name, value in owned.items()}
+    return load_weights(stage1, checkpoint, path)

@@ -1,0 +1,157 @@
+"""mmengine's Runner for one stage: safe checkpoints, exact resuming, any device, and a short log."""
+
+import copy
+import logging
+import time
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import is_distributed, is_main_process
+from mmengine.hooks import Hook
+from mmengine.logging import MMLogger
+from mmengine.model import MMDistributedDataParallel
+from mmengine.registry import DATASETS
+from mmengine.runner import Runner
+from torch import nn
+from torch.utils.data import DataLoader
+
+from openstl_llmdiff.engine.checkpoint import load_strictly, load_weights, write_checkpoint
+from openstl_llmdiff.engine.loop import UpdateLoop
+from openstl_llmdiff.engine.progress import ProgressHook
+from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.methods import Method
+from openstl_llmdiff.settings import Settings, build, section
+
+_UNUSED_HOOKS = dict.fromkeys(("runtime_info", "timer", "sampler_seed", "logger", "checkpoint"))
+
+
+class NowcastRunner(Runner):
+    """Runs `model` with the named `sections` of a config. `config` is what its checkpoints record."""
+
+    def __init__(self, model: Method, config: Settings, sections: Settings, label: str) -> None:
+        self.method = model
+        self.config = config
+        self.label = label
+        try:
+            with section("settings"):
+                super().__init__(
+                    model,
+                    config["work_dir"],
+                    launcher="pytorch" if is_distributed() else "none",
+                    default_hooks=_UNUSED_HOOKS,
+                    env_cfg={"mp_cfg": {"mp_start_method": None}},
+                    visualizer=copy.deepcopy(config.get("visualizer")),
+                    experiment_name=uuid.uuid4().hex,  # mmengine shares loggers among runs of one name
+                    **copy.deepcopy(dict(sections)),
+                )
+        except OSError as error:
+            raise ConfigError(f"The work directory {config['work_dir']} cannot be used ({error}).") from error
+        self.logger.setLevel(logging.INFO)
+        self.register_hook(ProgressHook(label))
+        self.logger.info(f"{label}: {model.describe()}")
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        logger.setLevel(logging.WARNING)  # until the start-up's two pages are over
+        return logger
+
+    def _log_env(self, env_cfg: Settings) -> None:
+        """Skipped: it starts compilers to ask for their versions."""
+
+    def dump_config(self) -> None:
+        """Skipped: checkpoints hold the config, and the dump could replace a user's file of that name."""
+
+    def wrap_model(self, model_wrapper_cfg: None, model: Method) -> nn.Module:
+        model.to(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
+        if not self.distributed or self._train_loop is None:
+            return model
+        # Nothing reads the encoder's last update of the global vectors, so its weights get no gradient.
+        return MMDistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
+
+    @staticmethod
+    def build_dataloader(dataloader: Settings, seed: int | None = None, **_: Any) -> DataLoader:
+        """A validation or test loader. It does not pad, and needs no `sampler` in the config."""
+        dataset = build(DATASETS, dataloader["dataset"], "dataset")
+        dataset.metainfo = getattr(dataset, "metainfo", {})  # or mmengine warns
+        sampler = {"type": "DefaultSampler", "shuffle": False, "round_up": False}
+        return Runner.build_dataloader({"sampler": sampler, **dataloader, "dataset": dataset}, seed)
+
+    def prepare_training(self) -> None:
+        """Build what `train` would build, so that a fault is named by its section before any work starts."""
+        with section("train_cfg"):
+            loop = self.train_loop
+        if not isinstance(loop, UpdateLoop):
+            raise ConfigError("train_cfg.type must be UpdateLoop, which is what can be resumed.")
+        with section("optim_wrapper"):
+            self.optim_wrapper = self.build_optim_wrapper(self.optim_wrapper)
+        if self.param_schedulers is not None:
+            with section("param_scheduler"):
+                self.param_schedulers = self.build_param_scheduler(self.param_schedulers)
+        with section("validation"):
+            validation = self.val_loop
+        shape = self.method.shape
+        for dataset in [loop.dataloader.dataset.dataset] + (
+            [validation.dataloader.dataset] if validation else []
+        ):
+            sample = dataset[0]
+            shape.check(sample["observed"][None], sample["target"][None])
+
+    def save_model(self, path: Path) -> None:
+        if is_main_process():
+            write_checkpoint(path, self.method, self.config, self.method.state_dict())
+
+    def save_progress(self, path: Path) -> None:
+        """A checkpoint of the best weights so far, with all that it takes to go on."""
+        if not is_main_process():
+            return
+        loop, weights = self.train_loop, self.method.state_dict()
+        training = {
+            "iter": loop.iter,
+            "stopped": loop.stop_training,
+            "samples": loop.plan.samples,
+            "weights": weights,
+            "optimiser": self.optim_wrapper.state_dict()["state"],
+        }
+        self.call_hook("before_save_checkpoint", checkpoint=training)
+        best = training.get("best", {}).get("weights")
+        write_checkpoint(path, self.method, self.config, best or weights, training)
+
+    def restore_progress(self, checkpoint: Settings, path: Path) -> None:
+        training, loop = checkpoint["training"], self.train_loop
+        if training["samples"] != loop.plan.samples:
+            raise ConfigError(
+                f"{path} was trained on {training['samples']} samples, and the data now has "
+                f"{loop.plan.samples}: resume with the same data, or train in another --work-dir."
+            )
+        load_weights(self.method, checkpoint, path)
+        load_strictly(self.method, training["weights"], path)
+        self.optim_wrapper.load_state_dict(
+            {**self.optim_wrapper.state_dict(), "state": training["optimiser"]}
+        )
+        loop.iter, loop.stop_training = training["iter"], training["stopped"]
+        # Replayed and not stored, so that the schedule also fits a run that has been made longer.
+        with warnings.catch_warnings(action="ignore"):  # of steps without an optimiser step
+            for scheduler in self.param_schedulers or []:
+                for _ in range(loop.epoch if scheduler.by_epoch else loop.iter):
+                    scheduler.step()
+        self.call_hook("after_load_checkpoint", checkpoint=training)
+        self.logger.info(f"{self.label}: resuming from {path} after update {loop.iter}.")
+
+
+class ProgressCheckpointHook(Hook):
+    """Saves a `NowcastRunner`'s progress after each epoch, at the end, and at least every `minutes`."""
+
+    def __init__(self, path: Path, minutes: float = 15) -> None:
+        self.path = path
+        self.minutes = minutes
+        self.saved = time.monotonic()
+
+    def after_update(self, runner: NowcastRunner) -> None:
+        loop = runner.train_loop
+        overdue = time.monotonic() - self.saved >= 60 * self.minutes
+        if overdue or loop.finished or loop.iter % loop.plan.updates_per_epoch == 0:
+            runner.save_progress(self.path)
+            self.saved = time.monotonic()

@@ -1,0 +1,76 @@
+"""From noise to frames, with diffusers' samplers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
+from openstl_llmdiff.settings import require_choice, require_count
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How an ensemble is drawn. `chunk` members go through the denoiser at once."""
+
+    sampler: str = "dpm++"
+    steps: int = 20
+    members: int = 10
+    seed: int = 0
+    chunk: int = 10
+
+    def __post_init__(self) -> None:
+        require_choice("sampling.sampler", self.sampler, ("ddpm", "ddim", "dpm++"))
+        require_count("The number of sampling steps", self.steps)
+        require_count("The number of members", self.members)
+        require_count("The seed", self.seed, least=0)
+        require_count("sampling.chunk", self.chunk)
+        if self.steps > TRAIN_STEPS:
+            raise ConfigError(f"Sampling takes at most {TRAIN_STEPS} steps, not {self.steps}.")
+
+    @property
+    def timesteps(self) -> list[int]:
+        """Evenly spaced from the noisiest step: diffusers' "trailing", which miscounts at some lengths."""
+        return [round(TRAIN_STEPS * left / self.steps) - 1 for left in range(self.steps, 0, -1)]
+
+
+def _scheduler(diffusion: Diffusion, sampling: Sampling) -> Any:
+    from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
+
+    settings = {**diffusion.scheduler_settings, "prediction_type": "sample"}
+    if sampling.sampler == "ddpm":
+        scheduler = DDPMScheduler(**settings, clip_sample=False)
+    else:
+        # DDIM is DPM-Solver++ of order 1. DDIMScheduler is right only for step counts that divide 1,000.
+        scheduler = DPMSolverMultistepScheduler(
+            **settings, solver_order=1 if sampling.sampler == "ddim" else 2
+        )
+    scheduler.set_timesteps(timesteps=sampling.timesteps)
+    return scheduler
+
+
+def sample(
+    denoise: Callable[[Tensor, Tensor], Tensor],
+    condition: Tensor,
+    seeds: Sequence[int],
+    diffusion: Diffusion,
+    sampling: Sampling,
+) -> Tensor:
+    """Draw frames on 0..1 for each row of `condition` (N, T, C, H, W), from noise of that row's own seed.
+
+    `denoise` maps the noisy signal and the steps (N,) to the denoiser's answer.
+    """
+    device = condition.device
+    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+    noisy = torch.stack([torch.randn(condition.shape[1:], generator=g, device=device) for g in generators])
+    scheduler = _scheduler(diffusion, sampling)
+    for step in sampling.timesteps:
+        steps = torch.full((len(noisy),), step, device=device)
+        # Each estimate is clipped as frames, so that no step heads for negative rain.
+        frames = diffusion.to_frames(diffusion.clean(noisy, denoise(noisy, steps).float(), steps), condition)
+        signal = diffusion.to_signal(frames, condition)
+        noisy = scheduler.step(signal, step, noisy, generator=generators).prev_sample
+    return frames  # where every sampler's last step lands

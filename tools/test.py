@@ -1,0 +1,8 @@
+"""`llmdiff test`, from a checkout."""
+
+import sys
+
+from openstl_llmdiff.cli import main
+
+if __name__ == "__main__":
+    main(["test", *sys.argv[1:]])
