@@ -17,9 +17,20 @@ if TYPE_CHECKING:
 COLUMNS = ["id", "file_name", "file_index", "img_type", "time_utc", "data_max", "pct_missing"]
 RESTORE = "correct it, or download the catalog again"
 
-# Whole-column formats: pandas' own inference would read 5/12 and 26/5 in different orders without a word.
-DATE_FORMATS = ("%m/%d/%y", "%d/%m/%y", "%y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%Y/%m/%d")
+# Whole-column formats: pandas' own inference would silently read 5/12 and 26/5 in different orders.
+DATE_FORMATS = (
+    "%m/%d/%y",
+    "%d/%m/%y",
+    "%y/%m/%d",
+    "%m/%d/%Y",
+    "%d/%m/%Y",
+    "%Y/%m/%d",
+    "%d/%b/%y",
+    "%d %b %Y",
+)
 CLOCK_FORMATS = (" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", "")
+# How a cell with a fixed number of decimals shows 0, and also the few missing pixels of some real events.
+ROUNDED_ZERO = r"0[.,]0{2,5}|0([.,]0{1,3})? ?%"
 
 
 class Catalog:
@@ -28,19 +39,23 @@ class Catalog:
     def __init__(self, path: Path) -> None:
         self.path = path
         table = self._read_table()
-        self._require(table.img_type, (table.img_type != "") | (table.file_name == ""), "an image type")
-        rows = table[table.img_type.str.lower() == "vil"]
+        is_vil = table.img_type.str.lower() == "vil"
+        self._require(table.img_type, is_vil | ~table.file_name.str.match(r"vil\b"), "vil, like its file")
+        rows = table[is_vil]
         self._require(rows.id, rows.id != "", "an event's name")
         self._require(rows.file_name, rows.file_name != "", "a file's name")
         # Three decimals may be a thousands separator: 1.000 is not surely event 1.
-        self._require(
-            rows.file_index, rows.file_index.str.fullmatch(r"\d+([.,]00?)?"), "a plain whole number"
-        )
+        self._require(rows.file_index, rows.file_index.str.fullmatch(r"\d+([.,]00?)?"), "a plain integer")
+        missing = self._numbers(rows.pct_missing.str.rstrip("% "))
+        if missing.any():
+            exact = ~rows.pct_missing.str.fullmatch(ROUNDED_ZERO)
+            self._require(rows.pct_missing, exact, "an unrounded number, since only an exact 0 is kept")
         self.rows = rows.assign(
             file_name=rows.file_name.str.replace("\\", "/"),
             file_index=self._numbers(rows.file_index).astype(int),
-            data_max=self._numbers(rows.data_max),
-            pct_missing=self._numbers(rows.pct_missing.str.removesuffix("%")),
+            # SEVIR gives no data_max for an event that is all missing. Incomplete events are never used.
+            data_max=self._numbers(rows.data_max.mask((missing != 0) & (rows.data_max == ""), "0")),
+            pct_missing=missing,
         )
 
     def events(self, split: str | None) -> pd.DataFrame:

@@ -1,7 +1,5 @@
 """The dataset for SEVIR and for anything stored like it."""
 
-from __future__ import annotations
-
 import logging
 import shlex
 from pathlib import Path
@@ -122,8 +120,8 @@ def _find_catalog(root: Path, split: str, split_by: str) -> Path:
         advice = 'these data have a folder for each split, so use a config with split_by="folder"'
     else:
         advice = (
-            "give another data root, or download SEVIR's VIL (147 GB) with: "
-            f"aws s3 cp --no-sign-request s3://sevir/CATALOG.csv {shlex.quote(str(path))} && {_download(root)}"
+            "give another data root, or download SEVIR's VIL (147 GB) with: aws s3 cp --no-sign-request "
+            f"s3://sevir/CATALOG.csv {shlex.quote(str(path))} && {_download(root)}"
         )
     raise DataError(f"{path} does not exist; {advice}")
 
@@ -137,7 +135,8 @@ def _open_files(catalog: Catalog, names: list[str], split: str, allow_partial: b
     root = catalog.path.parent
     paths = {name: path for name in names if (path := find_file(root, name))}
     if absent := [name for name in names if name not in paths]:
-        lack = f"{root} lacks {len(absent)} of the {len(names)} VIL files of the {split} split ({', '.join(absent)})"
+        listed = ", ".join(absent)
+        lack = f"{root} lacks {len(absent)} of the {len(names)} VIL files of the {split} split ({listed})"
         if not (paths and allow_partial):
             or_go_on = "pass --allow-partial to use the rest, or " if paths else ""
             raise DataError(f"{lack}; {or_go_on}download SEVIR's with: {_download(root)}")
@@ -145,6 +144,7 @@ def _open_files(catalog: Catalog, names: list[str], split: str, allow_partial: b
 
     files = {name: VILFile(path) for name, path in paths.items()}
     for name, file in files.items():
+        # Reading is the check: the last event shows a file that is too short, the last wet one a zeroed tail.
         rows = catalog.rows[catalog.rows.file_name == name].sort_values("file_index")
         for last in (*rows.tail(1).itertuples(), *rows[rows.data_max > 0].tail(1).itertuples()):
             file.read(last.file_index, last.data_max)

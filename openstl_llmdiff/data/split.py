@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SPLITS = ("train", "val", "test")
-CUTS = np.array(["2019-01-01T00:00", "2019-06-01T00:00"], dtype="datetime64[m]")
+CUTS = np.array(["2019-01-01T00:00", "2019-06-01T00:00"], dtype="datetime64[s]")
 RULE = "train <= 2019-01-01 00:00 < val <= 2019-06-01 00:00 < test"
 
 

@@ -26,7 +26,9 @@ def simulate_storms(events: int, frames: int, size: tuple[int, int], generator: 
     # Rain is drawn out into bands, at any angle.
     stretch, angle = uniform(1, 1.5), uniform(0, math.pi)
     along, across = kx * angle.cos() + ky * angle.sin(), ky * angle.cos() - kx * angle.sin()
-    k = torch.hypot(along * stretch, across / stretch)
+    # A larger grid gets larger storms, and more of them.
+    zoom = max(1, math.sqrt(height * width) / 64) ** 0.7
+    k = zoom * torch.hypot(along * stretch, across / stretch)
 
     def field(amplitude: Tensor) -> Tensor:
         """(events, frames, H, W) with this spectrum, mean 0 and variance near 1."""
@@ -34,7 +36,7 @@ def simulate_storms(events: int, frames: int, size: tuple[int, int], generator: 
         amplitude = amplitude / (2 * amplitude.square().sum((1, 2), keepdim=True)).sqrt()
         waves = amplitude * torch.randn(k.shape, dtype=torch.complex64, generator=generator)
         # Each wave turns at a rate of its own, short ones faster: that is the growth and decay.
-        turn = (0.06 + 0.3 * k) * torch.randn(k.shape, generator=generator) - drift
+        turn = (0.06 + 0.3 * k) / zoom * torch.randn(k.shape, generator=generator) - drift
         step = torch.complex(turn.cos(), turn.sin())
         result = torch.empty(events, frames, height, width)
         for frame in range(frames):
@@ -43,8 +45,8 @@ def simulate_storms(events: int, frames: int, size: tuple[int, int], generator: 
         return result
 
     areas = field((k.square() + 0.12**2) ** -1.1)
-    cells = field(torch.exp(-(k / 0.4).square()) + 0.02)
-    # Each event has its own share of rain, which rises or falls by at most 0.6 deviations.
+    cells = field(torch.exp(-(k / 0.4).square()) + 0.02 / zoom)
+    # Each event has its own share of rain, which rises or falls over its length.
     trend = torch.linspace(-0.5, 0.5, frames)[:, None, None] * uniform(-0.6, 0.6)[:, None]
     depth = areas.add_(uniform(-0.5, 0.4)[:, None] + trend).clamp_(min=0)
     cores = cells.sub_(0.4).clamp_(min=0).mul_(depth.mul(2).clamp_(max=1)).mul_(uniform(20, 110)[:, None])

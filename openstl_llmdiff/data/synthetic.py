@@ -20,7 +20,7 @@ MARK = "openstl-llmdiff synthetic storms"
 HEADER = (
     "id,file_name,file_index,img_type,time_utc,minute_offsets,event_type,"
     "size_x,size_y,data_min,data_max,pct_missing"
-).split(",")
+)
 FIRST_TIMES = {"train": datetime(2018, 3, 1), "val": datetime(2019, 2, 1), "test": datetime(2019, 7, 1)}
 FILE_NAMES = {
     split: f"vil/{time.year}/SYNTHETIC_VIL_{split.upper()}.h5" for split, time in FIRST_TIMES.items()
@@ -41,7 +41,7 @@ def write_storms(
 
     Storms from an earlier call are replaced; any other catalog or data in the way is an error.
     """
-    height, width = size if isinstance(size, tuple | list) else (size, size)
+    height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     require_whole(1, frames=frames, height=height, width=width)
     require_whole(0, seed=seed, **{f"events[{split!r}]": count for split, count in events.items()})
     if not set(events) <= set(SPLITS) or not any(events.values()):
@@ -67,7 +67,7 @@ def write_storms(
                     [name, FILE_NAMES[split], index, "vil", time, offsets, MARK, width, height, low, high, 0]
                 )
         with _unfinished(catalog).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([HEADER, *rows])
+            csv.writer(file).writerows([HEADER.split(","), *rows])
         _unfinished(catalog).replace(catalog)
     except OSError as error:
         raise DataError(f"Storms cannot be written to {root} ({error}); choose another folder.") from error
@@ -111,7 +111,7 @@ def _has_mark(path: Path) -> bool:
     try:
         if path.suffix == ".csv":
             header, *rows = path.read_text(encoding="utf-8").splitlines()
-            return header.split(",") == HEADER and all(MARK in row for row in rows)
+            return header == HEADER and all(MARK in row for row in rows)
         with h5py.File(path, "r") as file:
             return str(file.attrs.get("source")) == MARK
     except (OSError, ValueError):

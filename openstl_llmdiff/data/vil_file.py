@@ -60,7 +60,8 @@ class VILFile:
             array = h5py.File(self.path, "r", rdcc_nbytes=0)["vil"]
         except (PermissionError, BlockingIOError) as error:
             raise DataError(
-                f"{self.path} cannot be opened ({error.strerror}); check its access, and that nothing writes to it."
+                f"{self.path} cannot be opened ({error.strerror}); "
+                "check its access, and that nothing is writing to it."
             ) from error
         except (OSError, KeyError, RuntimeError) as error:
             raise self._damaged(f"its vil array cannot be opened: {error}") from error

@@ -10,6 +10,8 @@ from torch import Tensor
 from openstl_llmdiff.data.checks import require_whole
 from openstl_llmdiff.errors import DataError
 
+BAND_BYTES = 2**17  # Moving time to the front is over twice as fast in bands of rows that stay in the cache.
+
 
 @dataclass(frozen=True)
 class Window:
@@ -53,8 +55,12 @@ class Window:
         # Pooling first works on whole runs of memory, and leaves less to transpose.
         event = reduce(np.maximum, (event[row::pool] for row in range(pool)))
         event = reduce(np.maximum, (event[:, column::pool] for column in range(pool)))
-        frames = event[..., start : start + self.span : self.frame_step]
-        return torch.from_numpy(np.ascontiguousarray(frames.transpose(2, 0, 1)[:, None]))
+        stored = event[..., start : start + self.span : self.frame_step].transpose(2, 0, 1)
+        frames = np.empty(stored.shape, dtype=np.uint8)
+        rows = max(1, BAND_BYTES // event[0].size)
+        for row in range(0, len(event), rows):
+            frames[:, row : row + rows] = stored[:, row : row + rows]
+        return torch.from_numpy(frames[:, None])
 
 
 def random_symmetry(frames: Tensor) -> Tensor:
