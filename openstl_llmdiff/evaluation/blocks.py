@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.data import MISSING
+from openstl_llmdiff.data import MISSING, to_codes
 from openstl_llmdiff.errors import DataError
 
 # Pixels of one member in a block: what a CPU's cache holds, and what keeps a GPU busy between launches.
 # They do not depend on the ensemble's size, so that sums are taken in the same order for any.
-CPU_PIXELS = 2**14
-GPU_PIXELS = 2**21
+CPU_PIXELS = 2**15
+GPU_PIXELS = 2**19
 
 
 def member_mean(values: Tensor) -> Tensor:
@@ -52,8 +52,13 @@ class Block:
         return member_mean(self.members)
 
 
-def cut_blocks(members: Tensor | np.ndarray, truth: Tensor | np.ndarray) -> Iterator[Block]:
-    """Checked blocks of (M, T, H, W) and (T, H, W) codes, on the members' device."""
+def cut_blocks(
+    members: Tensor | np.ndarray, truth: Tensor | np.ndarray, unit: bool = False
+) -> Iterator[Block]:
+    """Checked blocks of (M, T, H, W) and (T, H, W) codes, on the members' device.
+
+    With `unit`, the members are on the models' 0..1 scale.
+    """
     device = members.device if isinstance(members, Tensor) else torch.device("cpu")
     pixels = CPU_PIXELS if device.type == "cpu" else GPU_PIXELS
     frames, height, width = truth.shape
@@ -63,7 +68,8 @@ def cut_blocks(members: Tensor | np.ndarray, truth: Tensor | np.ndarray) -> Iter
         for row in range(0, height, rows_at_once):
             part = np.s_[..., frame : frame + frames_at_once, row : row + rows_at_once, :]
             codes = torch.empty(1 + len(members), *truth[part].shape, dtype=torch.float64, device=device)
-            codes[0], codes[1:] = _as_tensor(truth[part]), _as_tensor(members[part])
+            forecast = _as_tensor(members[part])
+            codes[0], codes[1:] = _as_tensor(truth[part]), to_codes(forecast) if unit else forecast
             _check_range(codes)
             valid = codes[0] != MISSING
             yield Block(codes.mul_(valid), valid, above)
@@ -78,7 +84,7 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
 
 
 def _check_range(codes: Tensor) -> None:
-    low, high = codes.aminmax()
+    low, high = codes.aminmax()  # NaN if any value is
     if (low >= 0) & (high <= 255):
         return
     in_truth = not ((codes[0] >= 0) & (codes[0] <= 255)).all()

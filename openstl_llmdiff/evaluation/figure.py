@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,11 +28,12 @@ COLOURS = (
     (160, 0, 0),
     (231, 0, 255),
 )
-MISSING_COLOUR = (200, 215, 235)
+MISSING_COLOUR = "#c8d7eb"
 QUANTITY_NAMES = {"vil": "Vertically integrated liquid", "rain_rate": "Rain rate"}
 
 # Lengths in inches.
-PANEL, GAP, TIME_LABEL, LEFT, TOP, BOTTOM = 1.6, 0.06, 0.3, 0.45, 0.5, 1.0
+PANEL, GAP, TIME_LABEL, LEFT, TOP, BOTTOM = 1.6, 0.06, 0.3, 0.45, 0.35, 1.0
+TITLE_LETTER, TITLE_LINE = 0.1, 0.2
 MIN_WIDTH, BAR_WIDTH, BAR_HEIGHT = 7.0, 5.2, 0.16
 
 
@@ -48,17 +50,19 @@ def draw_forecast(
 
     grid = np.shape(observed)[1:]
     lines = [(label, _frames(label, x, grid)) for label, x in [("Observed", observed), *rows.items()]]
-    palette = ListedColormap(np.divide(COLOURS, 255)).with_extremes(bad=np.divide(MISSING_COLOUR, 255))
+    palette = ListedColormap(np.divide(COLOURS, 255)).with_extremes(bad=MISSING_COLOUR)
     colours = ScalarMappable(BoundaryNorm(LEVELS, len(COLOURS)), palette)
 
     panel_height, panel_width = PANEL * np.divide(grid, max(grid))
     columns = max(len(frames) for _, frames in lines)
     width = max(MIN_WIDTH, LEFT + columns * (panel_width + GAP) + 2 * GAP)
-    height = TOP + min(2, len(lines)) * TIME_LABEL + len(lines) * (panel_height + GAP) + BOTTOM
+    title = "\n".join(textwrap.fill(line, int(width / TITLE_LETTER)) for line in title.splitlines())
+    top = TOP + title.count("\n") * TITLE_LINE
+    height = top + min(2, len(lines)) * TIME_LABEL + len(lines) * (panel_height + GAP) + BOTTOM
     figure = Figure(figsize=(width, height), dpi=110)
     figure.suptitle(title, y=1 - 0.15 / height, fontsize=12, parse_math=False, usetex=False)
 
-    bottom = height - TOP
+    bottom = height - top
     for line, (label, frames) in enumerate(lines):
         first_step = 1 if line else 1 - len(frames)
         has_times = line < 2

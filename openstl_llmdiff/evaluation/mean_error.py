@@ -1,6 +1,8 @@
 """Errors of the ensemble mean, and the members' spread around it."""
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ class MeanError(Accumulator):
 
     def measure(self, block: Block) -> dict[str, Tensor]:
         error = block.mean - block.truth
-        totals = {"pixels": block.valid.sum(), "squared": _dot(error, error), "absolute": error.abs().sum()}
+        totals = {"pixels": block.valid.sum(), "squared": error.square().sum(), "absolute": error.abs().sum()}
         return totals | _spread(block) if len(block.members) > 1 else totals
 
     def compute(self) -> dict[str, float]:
@@ -31,28 +33,33 @@ class MeanError(Accumulator):
         return scores
 
 
+@dataclass
+class _Departures:
+    """The members minus their mean, (M, T, H, W), with each pixel's sum of squares and whether it counts."""
+
+    values: Tensor
+    squares: Tensor
+    valid: Tensor
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        values = block.members - block.mean
+        return cls(values, values.square().sum(0), block.valid)
+
+    def __getitem__(self, pixels: tuple[slice, slice]) -> Self:
+        return type(self)(*(x[..., *pixels] for x in (self.values, self.squares, self.valid)))
+
+    def pair_sums(self, other: Self) -> Tensor:
+        """The sums of ab, a² and b² over the pairs in which both pixels count."""
+        factors = (self.values, other.values), (self.squares, other.valid), (other.squares, self.valid)
+        return torch.stack([(a * b).sum() for a, b in factors])
+
+
 def _spread(block: Block) -> dict[str, Tensor]:
     m = len(block.members)
-    departures = block.members - block.mean
-    squares = _member_dot(departures, departures)
-    valid = block.valid.to(squares)
-    pixels = departures, squares, valid
-    neighbours = _pair_sums([x[..., :-1] for x in pixels], [x[..., 1:] for x in pixels])
-    neighbours += _pair_sums([x[..., :-1, :] for x in pixels], [x[..., 1:, :] for x in pixels])
+    here = _Departures.of(block)
+    neighbours = here[:, :-1].pair_sums(here[:, 1:]) + here[:-1, :].pair_sums(here[1:, :])
     if block.above is not None:
-        above = block.above.members - block.above.mean
-        row = [above, _member_dot(above, above), block.above.valid.to(squares)]
-        neighbours += _pair_sums(row, [x[..., :1, :] for x in pixels])
-    return {"variance": squares.sum() * ((m + 1) / m / (m - 1)), "neighbours": neighbours}
-
-
-def _pair_sums(a: list[Tensor], b: list[Tensor]) -> Tensor:
-    return torch.stack([_dot(a[0], b[0]), _dot(a[1], b[2]), _dot(b[1], a[2])])
-
-
-def _member_dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(0)
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum()
+        neighbours += _Departures.of(block.above).pair_sums(here[:1, :])
+    # The unbiased variance, widened by (M + 1) / M so that a calibrated ensemble of any size scores 1.
+    return {"variance": here.squares.sum() * ((m + 1) / m / (m - 1)), "neighbours": neighbours}

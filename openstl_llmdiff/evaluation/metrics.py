@@ -11,17 +11,17 @@ from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 from torch import Tensor
 
-from openstl_llmdiff.data import to_codes
 from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.evaluation.blocks import cut_blocks
 from openstl_llmdiff.evaluation.crps import CRPS
 from openstl_llmdiff.evaluation.csi import CSI
 from openstl_llmdiff.evaluation.mean_error import MeanError
-from openstl_llmdiff.evaluation.totals import Accumulator, accumulate
+from openstl_llmdiff.evaluation.totals import Accumulator
 
 
 @dataclass
 class _Share:
-    """What one process has seen. Its latest sample stays apart, since a sampler may have added it as padding."""
+    """What one process has seen. Its latest sample stays apart, since it may be a sampler's padding."""
 
     earlier: Accumulator
     latest: Accumulator
@@ -46,7 +46,8 @@ class StreamingMetric(BaseMetric):
         for sample in data_samples:
             members, truth = self._fields(sample)
             latest = self.accumulator()
-            accumulate([latest], to_codes(members).flatten(1, 2), truth.flatten(0, 1))
+            for block in cut_blocks(members.flatten(1, 2), truth.flatten(0, 1), unit=True):
+                latest.update(block)
             share.earlier.merge(share.latest)
             share.latest = latest
             share.samples += 1
@@ -91,7 +92,7 @@ class StreamingMetric(BaseMetric):
 def _padded_ranks(counts: list[int], size: int) -> range:
     """The ranks whose last sample repeats another's, given how many samples each has seen.
 
-    mmengine's and PyTorch's samplers deal samples to the ranks in turn, and fill the last round with repeats.
+    mmengine's and PyTorch's samplers deal to the ranks in turn, and fill the last round with repeats.
     """
     seen, ranks = sum(counts), len(counts)
     if not seen:

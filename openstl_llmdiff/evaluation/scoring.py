@@ -5,10 +5,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from openstl_llmdiff.errors import DataError
+from openstl_llmdiff.evaluation.blocks import cut_blocks
 from openstl_llmdiff.evaluation.crps import CRPS
 from openstl_llmdiff.evaluation.csi import CSI
 from openstl_llmdiff.evaluation.mean_error import MeanError
-from openstl_llmdiff.evaluation.totals import accumulate, compute_all
 
 
 def score(ensemble: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> dict[str, float]:
@@ -27,8 +27,10 @@ def score(ensemble: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> dict[str, 
         )
     accumulators = CSI(), MeanError(), CRPS()
     for sample in range(len(truths)):
-        accumulate(accumulators, forecasts[sample], truths[sample])
-    return compute_all(accumulators)
+        for block in cut_blocks(forecasts[sample], truths[sample]):
+            for accumulator in accumulators:
+                accumulator.update(block)
+    return {name: value for accumulator in accumulators for name, value in accumulator.compute().items()}
 
 
 def _real_array(name: str, values: Tensor | ArrayLike) -> Tensor | np.ndarray:

@@ -2,13 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
 from typing import Self
 
-import numpy as np
 from torch import Tensor
 
-from openstl_llmdiff.evaluation.blocks import Block, cut_blocks
+from openstl_llmdiff.evaluation.blocks import Block
 
 
 class Accumulator(ABC):
@@ -38,19 +36,6 @@ class Accumulator(ABC):
     def _add(self, totals: dict[str, Tensor]) -> None:
         for name, value in totals.items():
             self.totals[name] = self.totals[name] + value if name in self.totals else value
-
-
-def accumulate(
-    accumulators: Sequence[Accumulator], members: Tensor | np.ndarray, truth: Tensor | np.ndarray
-) -> None:
-    """Add one sample, (M, T, H, W) and (T, H, W) codes, to each accumulator."""
-    for block in cut_blocks(members, truth):
-        for accumulator in accumulators:
-            accumulator.update(block)
-
-
-def compute_all(accumulators: Iterable[Accumulator]) -> dict[str, float]:
-    return {name: value for accumulator in accumulators for name, value in accumulator.compute().items()}
 
 
 def ratio(numerator: Tensor | float, denominator: Tensor | float) -> float:
