@@ -1,4 +1,4 @@
-"""Radar nowcasting with LLMDiff. Importing this registers its methods, dataset, metrics and hooks with mmengine."""
+"""Radar nowcasting with LLMDiff. Importing this registers its parts with mmengine."""
 
 from openstl_llmdiff.engine import load, load_earthformer
 from openstl_llmdiff.errors import InputError

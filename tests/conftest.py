@@ -2,6 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+from mmengine.registry import MODELS
+
+from openstl_llmdiff.data import write_storms
+from openstl_llmdiff.engine import read_config, train
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +15,89 @@ def test_data():
     if "LLMDIFF_TEST_DATA" not in os.environ:
         pytest.skip("LLMDIFF_TEST_DATA does not name a folder of real radar samples")
     return Path(os.environ["LLMDIFF_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def save_llama(tmp_path_factory):
+    """Saves a tiny LLaMA with random weights as transformers does, and returns its folder."""
+
+    def save(seed=0, **options):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(
+            vocab_size=16,
+            hidden_size=32,
+            intermediate_size=48,
+            num_hidden_layers=12,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            initializer_range=0.2,
+        )
+        torch.manual_seed(seed)
+        folder = tmp_path_factory.mktemp("llama")
+        LlamaForCausalLM(config).save_pretrained(folder, **options)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(save_llama):
+    return save_llama()
+
+
+@pytest.fixture(scope="session")
+def storms(tmp_path_factory):
+    root = tmp_path_factory.mktemp("storms")
+    write_storms(root, {"train": 11, "val": 3, "test": 5}, frames=5, size=16)
+    return root
+
+
+TINY_CONFIG = """
+_base_ = {base!r}
+small = dict(
+    stem=dict(widths=[4, 8], scales=[2, 2]),
+    levels=dict(widths=[16, 16], feed_forward=[16, 16], heads=2, dropout=0.1),
+)
+model = dict(
+    shape=dict(observed=3, predicted=2, height=16, width=16),
+    stage1=dict(network=dict(small, global_vectors=2)),
+    denoiser=dict(small, llama=dict(source={llama!r}, layer=1)),
+    sampling=dict(steps=3, members=3),
+)
+data = dict(root={root!r}, observed=3, predicted=2)
+train_dataloader = dict(batch_size=2, dataset=data)
+val_dataloader = dict(batch_size=2, dataset=data)
+test_dataloader = dict(batch_size=2, dataset=data)
+train_cfg = dict(total_batch=4, max_epochs=2, val_interval=1)
+stage1 = dict(train_cfg=dict(max_epochs=2))
+"""
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tmp_path_factory, tiny_llama, storms):
+    """A user's config file that shrinks the demo's: 3 updates an epoch, and 2 epochs a stage."""
+    path = tmp_path_factory.mktemp("config") / "tiny.py"
+    base = Path(__file__).parents[1] / "configs" / "demo" / "llmdiff.py"
+    path.write_text(TINY_CONFIG.format(base=str(base), llama=str(tiny_llama), root=str(storms)))
+    return path
+
+
+@pytest.fixture
+def make_model(tiny_config):
+    """Builds the tiny LLMDiff, untrained, with dotted changes to its settings."""
+
+    def make(**changes):
+        overrides = {f"model.{key.replace('__', '.')}": value for key, value in changes.items()}
+        torch.manual_seed(0)
+        return MODELS.build(read_config(tiny_config, overrides)["model"]).eval()
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny_config):
+    """The work directory of a finished run of the tiny config. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("trained")
+    train(read_config(tiny_config, {"work_dir": str(folder)}))
+    return folder

@@ -2,7 +2,7 @@
 train_cfg = dict(type="UpdateLoop", total_batch=64, max_epochs=100, max_iters=None, val_interval=1)
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=1e-3, betas=(0.9, 0.999), weight_decay=1e-5, fused=True),
-    clip_grad=dict(max_norm=1.0, error_if_nonfinite=True),
+    clip_grad=dict(max_norm=1.0),
 )
 param_scheduler = dict(type="WarmupCosineLR", warmup=0.2, by_epoch=False)
 custom_hooks = [

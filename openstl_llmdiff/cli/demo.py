@@ -1,9 +1,9 @@
 """Train both stages on synthetic storms, score an ensemble and draw a forecast."""
 
 import argparse
+from importlib.resources import files
 from pathlib import Path
 
-from openstl_llmdiff import configs
 from openstl_llmdiff.cli.test import report
 from openstl_llmdiff.data import write_storms
 from openstl_llmdiff.engine import Test, read_config, train
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = args.work_dir
-    config_file = Path(configs.__file__).parent / "demo" / "llmdiff.py"
+    config_file = Path(str(files("openstl_llmdiff.configs"))) / "demo" / "llmdiff.py"
     config = read_config(config_file, {"work_dir": str(folder)}, root=str(folder / "data"))
     shape = config["model"]["shape"]
     print(f"Generating {sum(_EVENTS.values())} synthetic storms in {folder / 'data'}.", flush=True)

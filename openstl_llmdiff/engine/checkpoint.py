@@ -84,7 +84,7 @@ def as_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
     version = content.get("format_version")
     if version not in (None, FORMAT_VERSION):
         raise CheckpointError(
-            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade the package."
+            f"{path} has format {version}, and this release reads {FORMAT_VERSION}: upgrade the package."
         )
     complete = all(isinstance(content.get(field), dict) for field in _FIELDS)
     if version is None or not complete or not isinstance(content["config"].get("model"), dict):

@@ -122,10 +122,11 @@ class UpdateLoop(BaseLoop):
                 optimiser.backward(loss * plan.ranks)  # DDP averages over ranks, and we want their sum
             total += loss.detach()
         all_reduce(total)
-        if not total.isfinite():
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        if not (total + nn.utils.get_total_norm(gradients)).isfinite():
             raise ConfigError(
-                f"The loss is {total.item()} at update {self.iter + 1}, so training stops with its last "
-                "checkpoint intact: lower optim_wrapper.optimizer.lr."
+                f"The loss or its gradient is not finite at update {self.iter + 1}, so training stops "
+                "with its checkpoints intact: lower optim_wrapper.optimizer.lr."
             )
         optimiser.step()
         optimiser.zero_grad()

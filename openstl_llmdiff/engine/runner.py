@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import multiprocessing
 import time
 import uuid
 import warnings
@@ -31,6 +32,9 @@ _UNUSED_HOOKS = dict.fromkeys(("runtime_info", "timer", "sampler_seed", "logger"
 class NowcastRunner(Runner):
     """Runs `model` with the named `sections` of a config. `config` is what its checkpoints record."""
 
+    optim_wrapper: Any
+    param_schedulers: Any
+
     def __init__(self, model: Method, config: Settings, sections: Settings, label: str) -> None:
         self.method = model
         self.config = config
@@ -42,7 +46,9 @@ class NowcastRunner(Runner):
                     config["work_dir"],
                     launcher="pytorch" if is_distributed() else "none",
                     default_hooks=_UNUSED_HOOKS,
-                    env_cfg={"mp_cfg": {"mp_start_method": None}},
+                    env_cfg={
+                        "mp_cfg": {"mp_start_method": multiprocessing.get_start_method()}
+                    },  # not always fork
                     visualizer=copy.deepcopy(config.get("visualizer")),
                     experiment_name=uuid.uuid4().hex,  # mmengine shares loggers among runs of one name
                     **copy.deepcopy(dict(sections)),

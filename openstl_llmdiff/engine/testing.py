@@ -32,7 +32,7 @@ class Test:
         load_weights(self.model, checkpoint, path)
         self.two_stages = "stage1" in config["model"]
         if self.two_stages:
-            asked = {"members": members, "steps": steps}
+            asked: Settings = {"members": members, "steps": steps}
             self.model.sampling = replace(
                 self.model.sampling, **{k: v for k, v in asked.items() if v is not None}
             )

@@ -114,7 +114,7 @@ def _layer_settings(config: dict[str, Any]) -> dict[str, Any]:
 def _read_weights(source: str, layer: int, fetch: Fetch) -> dict[str, Tensor]:
     # Old checkpoints also store the rotary frequencies, which the block does not use.
     wanted = re.compile(rf"(?:model\.)?layers\.{layer}\.(.*\.(?:weight|bias))")
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for path in _weight_files(source, wanted, fetch):
         # Both formats are mapped into memory, so the other layers are never read.
         if path.suffix == ".safetensors":

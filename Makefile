@@ -1,0 +1,34 @@
+PYTHON ?= python3
+# The release that the tests run on. Any from 2.11 to 2.14 works: make test TORCH=torch==2.14.1
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint gpu-check
+
+demo: .venv/installed
+	$(BIN)/llmdiff demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python tools/gpu_check.py $(PARTS)
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+# The reference Earthformer is the tests' oracle. Its model files need only torch and einops.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install --quiet --no-deps earthformer==0.2.1
+	touch $@

@@ -1,0 +1,79 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import openstl_llmdiff as ol
+from openstl_llmdiff.engine.checkpoint import write_checkpoint
+from openstl_llmdiff.errors import CheckpointError, InputError
+
+FRAMES = np.random.default_rng(0).integers(0, 255, (3, 16, 16))
+
+
+def changed(trained, tmp_path, change):
+    checkpoint = torch.load(trained / "model.pth", weights_only=True)
+    change(checkpoint)
+    torch.save(checkpoint, tmp_path / "changed.pth")
+    return tmp_path / "changed.pth"
+
+
+def test_a_checkpoint_records_its_format_scale_and_block_but_not_the_blocks_weights(trained, tiny_llama):
+    checkpoint = torch.load(trained / "model.pth", weights_only=True)
+    assert checkpoint["format_version"] == 1
+    assert checkpoint["scale"] == {"quantity": "vil", "minutes": 10, "pixel_km": 2}
+    (record,) = checkpoint["llama"].values()
+    assert (record["source"], record["layer"], len(record["sha256"])) == (str(tiny_llama), 1, 64)
+    assert not any("frozen" in name for name in checkpoint["state_dict"])
+
+
+def test_a_moved_block_is_accepted_and_another_is_refused(trained, tiny_llama, save_llama, tmp_path):
+    moved = shutil.copytree(tiny_llama, tmp_path / "moved")
+    forecast = ol.load(trained / "model.pth").forecast(FRAMES)
+    assert np.array_equal(ol.load(trained / "model.pth", llama=moved).forecast(FRAMES), forecast)
+    with pytest.raises(CheckpointError, match=r"was trained with layer 1 of .* has other weights"):
+        ol.load(trained / "model.pth", llama=save_llama(seed=1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c.update(format_version=2), "has format 2"),
+        (lambda c: c.pop("format_version"), "not an openstl-llmdiff checkpoint"),
+        (lambda c: c["state_dict"].pop("denoiser.leave.bias"), "its denoiser.leave.bias is absent"),
+        (lambda c: c["state_dict"].update(extra=torch.ones(1)), "its extra is of shape"),
+        (lambda c: c["config"]["model"].update(type="wave.open"), "'wave.open', which is not registered"),
+        (lambda c: c["config"]["model"]["denoiser"].update(type="wave.open"), "not registered"),
+        (lambda c: c.update(note=Path("not plain data")), "not a PyTorch file of tensors and plain data"),
+    ],
+)
+def test_a_changed_checkpoint_is_refused(trained, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        ol.load(changed(trained, tmp_path, change))
+
+
+@pytest.mark.parametrize("keep", [0, 1, 100, 50_000])
+def test_a_truncated_checkpoint_is_refused(trained, tmp_path, keep):
+    (tmp_path / "cut.pth").write_bytes((trained / "model.pth").read_bytes()[:keep])
+    with pytest.raises(CheckpointError, match="is damaged"):
+        ol.load(tmp_path / "cut.pth")
+
+
+def test_a_failed_write_leaves_the_earlier_checkpoint(trained, tmp_path, monkeypatch):
+    def full_disk(_content, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    path = Path(shutil.copy(trained / "model.pth", tmp_path))
+    model = ol.load(path)
+    monkeypatch.setattr(torch, "save", full_disk)
+    with pytest.raises(CheckpointError, match="No space left"):
+        write_checkpoint(path, model, {}, model.state_dict())
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == (trained / "model.pth").read_bytes()
+
+
+def test_load_earthformer_refuses_other_weights(trained):
+    with pytest.raises(CheckpointError, match="holds another model"):
+        ol.load_earthformer(trained / "stage1.pth")

@@ -1,0 +1,200 @@
+import math
+import shutil
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from safetensors.torch import load_file
+
+import openstl_llmdiff as ol
+from openstl_llmdiff.engine import read_config, train
+from openstl_llmdiff.engine.batches import BatchPlan
+from openstl_llmdiff.engine.runner import ProgressCheckpointHook
+from openstl_llmdiff.errors import InputError
+
+
+class Killed(Exception):
+    pass
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def assert_same_weights(ours, theirs):
+    torch.testing.assert_close(weights(ours), weights(theirs), rtol=0, atol=0)
+
+
+@pytest.fixture
+def run(tiny_config, tmp_path):
+    def run(options=None, resume=False, folder=tmp_path):
+        return train(read_config(tiny_config, {"work_dir": str(folder), **(options or {})}), resume)
+
+    return run
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Calls a function with the runner after each update and its checkpoint."""
+
+    def watch(function):
+        after_update = ProgressCheckpointHook.after_update
+        monkeypatch.setattr(
+            ProgressCheckpointHook,
+            "after_update",
+            lambda hook, runner: (after_update(hook, runner), function(runner)),
+        )
+
+    return watch
+
+
+def test_stage_1_and_the_block_are_bit_for_bit_what_was_loaded(run, watch, tiny_llama, tmp_path):
+    models = []
+    watch(lambda runner: models.append(runner.method))
+    run()
+    torch.testing.assert_close(
+        models[-1].stage1.state_dict(), weights(tmp_path / "stage1.pth"), rtol=0, atol=0
+    )
+    saved = load_file(tiny_llama / "model.safetensors")
+    for name, weight in models[-1].denoiser.encoder.llama.frozen.layer.named_parameters():
+        assert torch.equal(weight, saved[f"model.layers.1.{name}"].bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("stage", "update"), [("Stage 1", 4), ("Stage 1", 6), ("Stage 2", 1), ("Stage 2", 5)]
+)
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, watch, trained, tmp_path, stage, update):
+    seen = []
+
+    def kill_once(runner):
+        seen.append((runner.label, runner.iter))
+        if seen.count((stage, update)) == 1 and seen[-1] == (stage, update):
+            runner.save_progress(tmp_path / "last.pth")
+            raise Killed
+
+    watch(kill_once)
+    with pytest.raises(Killed):
+        run()
+    with pytest.raises(InputError, match="unfinished run: continue it with --resume"):
+        run()
+    assert_same_weights(run(resume=True), trained / "model.pth")
+    assert seen == [(f"Stage {number}", done) for number in (1, 2) for done in range(1, 7)]
+
+
+def test_loader_workers_do_not_change_the_weights(run, trained):
+    assert_same_weights(run({"train_dataloader.num_workers": 2}), trained / "model.pth")
+
+
+def test_a_finished_run_is_left_alone_unless_it_is_made_longer(run, watch, trained, tmp_path):
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    seen = []
+    watch(lambda runner: seen.append((runner.label, runner.iter)))
+    run()
+    run(resume=True)
+    with pytest.raises(InputError, match=r"its optim_wrapper\.optimizer\.lr is .*another --work-dir"):
+        run({"optim_wrapper.optimizer.lr": 0.5}, resume=True)
+    with pytest.raises(InputError, match="add --resume to train it for longer"):
+        run({"train_cfg.max_epochs": 3})
+    assert seen == []
+    assert_same_weights(tmp_path / "model.pth", trained / "model.pth")
+    run({"train_cfg.max_epochs": 3}, resume=True)
+    assert seen == [("Stage 2", 7), ("Stage 2", 8), ("Stage 2", 9)]
+
+
+@pytest.mark.parametrize("name", ["stage1.pth", "model.pth"])
+def test_a_supplied_stage_1_is_not_trained(run, watch, trained, name):
+    stages = set()
+    watch(lambda runner: stages.add(runner.label))
+    assert_same_weights(run({"stage1.load_from": str(trained / name)}), trained / "model.pth")
+    assert stages == {"Stage 2"}
+
+
+def test_accumulation_does_not_change_an_update(run, tmp_path):
+    exact = {
+        "model.stage1.network.levels.dropout": 0.0,
+        "optim_wrapper.optimizer": {"_delete_": True, "type": "SGD", "lr": 0.5},
+        "train_cfg.max_iters": 2,
+    }
+    for batch in (4, 3):
+        run({**exact, "train_dataloader.batch_size": batch}, folder=tmp_path / str(batch))
+    torch.testing.assert_close(weights(tmp_path / "4/stage1.pth"), weights(tmp_path / "3/stage1.pth"))
+
+
+def test_every_epoch_visits_every_sample_in_a_new_order_on_any_number_of_ranks():
+    def update(number, ranks):
+        plans = [
+            BatchPlan(samples=10, total=4, batch=3, seed=0, rank=rank, ranks=ranks) for rank in range(ranks)
+        ]
+        return sorted(draw for plan in plans for batch in plan.batches(number, number + 1) for draw in batch)
+
+    updates = [update(number, ranks=1) for number in range(6)]
+    assert updates == [update(number, ranks=3) for number in range(6)]
+    samples = [[index for index, _seed in draws] for draws in updates]
+    assert set().union(*samples[:3]) == set().union(*samples[3:]) == set(range(10))
+    assert samples[:3] != samples[3:]
+
+
+def test_the_learning_rate_warms_up_for_a_fifth_and_then_follows_a_cosine(run, monkeypatch):
+    rates = []
+    step = torch.optim.AdamW.step
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", lambda self: (rates.append(self.param_groups[0]["lr"]), step(self))
+    )
+    lengths = {"train_cfg.max_epochs": 4, "train_cfg.max_iters": 10, "train_cfg.val_interval": 4}
+    run({**lengths, "param_scheduler.warmup": 0.2, "optim_wrapper.optimizer.lr": 0.01})
+    cosine = [0.01 * math.cos(math.pi * done / 16) ** 2 for done in range(8)]
+    assert rates == pytest.approx([0.005, 0.01, *cosine] * 2)
+
+
+@HOOKS.register_module(force=True)
+class ScriptedScores(Hook):
+    """Replaces the validation scores, and notes the weights that earned each and those after each update."""
+
+    priority = "ABOVE_NORMAL"
+
+    def __init__(self, scores):
+        self.scores, self.validated, self.updated = scores, [], []
+
+    def after_train_iter(self, runner, **_):
+        self.updated.append(runner.model.network.out.weight.detach().clone())
+
+    def after_val_epoch(self, runner, metrics):
+        metrics["forecast/mse"] = self.scores[len(self.validated)]
+        self.validated.append(runner.model.network.out.weight.detach().clone())
+
+
+def test_the_best_averaged_weights_are_kept_and_training_stops_early(run, watch, tmp_path):
+    hooks = [
+        {"type": "WeightAverageHook", "decay": 0.2},
+        {"type": "BestWeightsHook", "score": "forecast/mse", "patience": 2},
+        {"type": "ScriptedScores", "scores": [3, 1, 2, math.nan, 0]},
+    ]
+    runners = []
+    watch(runners.append)
+    run({"stage1.custom_hooks": hooks, "stage1.train_cfg.max_epochs": 5})
+    (script,) = (hook for hook in runners[0].hooks if isinstance(hook, ScriptedScores))
+    assert len(script.validated) == 4
+    assert torch.equal(weights(tmp_path / "stage1.pth")["network.out.weight"], script.validated[1])
+    average = 0
+    for decay, weight in zip([0, 1 / 11, 2 / 12, 0.2, 0.2, 0.2], script.updated, strict=False):
+        average = decay * average + (1 - decay) * weight
+    torch.testing.assert_close(script.validated[1], average)
+
+
+def test_a_diverged_run_stops_before_it_saves(run, tmp_path):
+    with pytest.raises(InputError, match=r"not finite at update \d"):
+        run({"optim_wrapper.optimizer.lr": 1e20})
+    assert list(tmp_path.glob("*.pth")) == []
+
+
+def test_progress_is_a_model_that_forecasts(trained):
+    assert_same_weights(trained / "last.pth", trained / "model.pth")
+    assert ol.load(trained / "last.pth").forecast(torch.zeros(3, 16, 16)).shape == (3, 2, 16, 16)
+
+
+def test_the_log_has_the_backend_and_the_time_left(trained):
+    log = "".join(path.read_text() for path in trained.glob("*/*.log"))
+    assert f"cuboid attention: {'triton' if torch.cuda.is_available() else 'torch'}" in log
+    assert "Stage 2: epoch 2/2, update 6/6" in log
+    assert "0:00:00 left" in log
