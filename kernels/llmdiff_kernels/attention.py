@@ -3,11 +3,12 @@
 import importlib.util
 import math
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import plain
+from . import fused_op, plain
 from .cuboids import Cuboids
 
 BACKENDS = ("auto", "triton", "torch")
@@ -63,47 +64,114 @@ def cuboid_attention(
     Returns:
         (B, T, H, W, heads, D), contiguous.
     """
-    resolve_backend(backend, q.device)
-    _check(q, k, v, cuboids, bias, global_scores, global_values, dropout)
-    return plain.attend(q, k, v, cuboids, bias, global_scores, global_values, dropout)
+    if not q.ndim == k.ndim == v.ndim == 6:
+        raise ValueError(
+            f"q, k and v must be (B, T, H, W, heads, D), but have {q.ndim}, {k.ndim} and {v.ndim} axes."
+        )
+    return packed_cuboid_attention(
+        [q.unsqueeze(4), k.unsqueeze(4), v.unsqueeze(4)],
+        cuboids,
+        bias=bias,
+        global_scores=global_scores,
+        global_values=global_values,
+        dropout=dropout,
+        backend=backend,
+    )
+
+
+def packed_cuboid_attention(
+    projections: Sequence[Tensor],
+    cuboids: Cuboids,
+    *,
+    bias: Tensor | None = None,
+    global_scores: Tensor | None = None,
+    global_values: Tensor | None = None,
+    dropout: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """`cuboid_attention` on projections that hold several of q, k and v.
+
+    The kernel writes each projection's gradient in one piece, where separate views of it would have
+    autograd stack three gradients into a fourth tensor.
+
+    Args:
+        projections: Tensors (B, T, H, W, n, heads, D) that hold q, k and v in this order along `n`:
+            `[qkv]` for self-attention, or `[q, kv]` for cross-attention.
+    """
+    if (
+        any(x.ndim != 7 or x.shape[4] == 0 for x in projections)
+        or sum([x.shape[4] for x in projections]) != 3
+    ):
+        raise ValueError(
+            "Projections must be (B, T, H, W, n, heads, D), with the n adding up to 3, "
+            f"but are {[tuple(x.shape) for x in projections]}."
+        )
+    device = projections[0].device
+    backend = resolve_backend(backend, device)
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        projections = [_autocast(x, dtype) for x in projections]
+        global_values = None if global_values is None else _autocast(global_values, dtype)
+    _check(projections, cuboids, bias, global_scores, global_values, dropout)
+    if global_scores is not None and global_scores.shape[-1] == 0:
+        global_scores = global_values = None
+    attend = fused_op.attend if backend == "triton" else plain.attend
+    return attend(projections, cuboids, bias, global_scores, global_values, dropout)
+
+
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    projections: Sequence[Tensor],
     cuboids: Cuboids,
     bias: Tensor | None,
     global_scores: Tensor | None,
     global_values: Tensor | None,
     dropout: float,
 ) -> None:
-    if q.ndim != 6 or k.ndim != 6 or 0 in (*q.shape[1:], k.shape[1]):
+    q, k, v = (x for x in projections for _ in range(x.shape[4]))
+    q_shape, k_shape, v_shape = ((*x.shape[:4], *x.shape[5:]) for x in (q, k, v))
+    batch, frames, height, width, heads, dim = q_shape
+    key_frames = k_shape[1]
+    if min(frames, key_frames, height, width, heads, dim) == 0:
+        raise ValueError(f"Only the batch may be empty, but q is {q_shape} and k is {k_shape}.")
+    if key_frames != frames and cuboids.size[0] is not None:
         raise ValueError(
-            f"q and k must be (B, T, H, W, heads, D), empty in B at most, but are {tuple(q.shape)} "
-            f"and {tuple(k.shape)}."
-        )
-    batch, frames, height, width, heads, dim = q.shape
-    if k.shape[1] != frames and cuboids.size[0] is not None:
-        raise ValueError(
-            f"q has {frames} frames and k has {k.shape[1]}, so cuboids must span time: size[0] must be None."
+            f"q has {frames} frames and k has {key_frames}, so cuboids must span time: size[0] must be None."
         )
     if (global_scores is None) != (global_values is None):
         raise ValueError("global_scores and global_values go together: pass both or neither.")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
-    queries, keys = (math.prod(cuboids.extent((x.shape[1], height, width))) for x in (q, k))
-    global_keys = 0 if global_scores is None else global_scores.shape[-1]
-    for name, x, shape in (
-        ("k", k, (batch, k.shape[1], height, width, heads, dim)),
-        ("v", v, tuple(k.shape)),
-        ("bias", bias, (heads, queries, keys)),
-        ("global_scores", global_scores, (batch, frames, height, width, heads, global_keys)),
-        ("global_values", global_values, (batch, global_keys, heads, dim)),
-    ):
-        if x is not None and x.shape != shape:
-            raise ValueError(
-                f"For q of shape {tuple(q.shape)}, {name} must be {shape}, not {tuple(x.shape)}."
-            )
-        if x is not None and x.device != q.device:
+
+    shapes = [("k", k_shape, (batch, key_frames, height, width, heads, dim)), ("v", v_shape, k_shape)]
+    if bias is not None:
+        queries, keys = (math.prod(cuboids.extent((t, height, width))) for t in (frames, key_frames))
+        shapes.append(("bias", tuple(bias.shape), (heads, queries, keys)))
+    if global_scores is not None and global_values is not None:
+        count = global_scores.shape[-1] if global_scores.ndim else 0
+        shapes.append(("global_scores", tuple(global_scores.shape), (*q_shape[:5], count)))
+        shapes.append(("global_values", tuple(global_values.shape), (batch, count, heads, dim)))
+    for name, shape, expected in shapes:
+        if shape != expected:
+            raise ValueError(f"For q of shape {q_shape}, {name} must be {expected}, not {shape}.")
+
+    tensors = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "bias": bias,
+        "global_scores": global_scores,
+        "global_values": global_values,
+    }
+    for name, x in tensors.items():
+        if x is None:
+            continue
+        if x.device != q.device:
             raise ValueError(f"q is on {q.device}, but {name} is on {x.device}.")
+        if not x.is_floating_point():
+            raise ValueError(f"{name} must hold floating-point numbers, not {x.dtype}.")
+        if x.dtype != q.dtype and name not in ("bias", "global_scores"):
+            raise ValueError(f"q is {q.dtype}, so {name} must be too, not {x.dtype}.")

@@ -59,8 +59,8 @@ class Cuboids:
         if not len(self.size) == len(self.shift) == len(self.dilated) == 3:
             raise ValueError(f"size, shift and dilated each need one value for T, H and W, but got {self}.")
         for size, shift in zip(self.size, self.shift, strict=True):
-            if size is not None and size < 1:
-                raise ValueError(f"A cuboid's size is None or at least 1 on each axis, not {self.size}.")
+            if size is not None and not (isinstance(size, int) and size >= 1):
+                raise ValueError(f"Each size of a cuboid is None or a whole number from 1, not {self.size}.")
             if shift < 0 or (size is not None and shift >= size):
                 raise ValueError(f"The shift {self.shift} must be at least 0 and below the size {self.size}.")
 

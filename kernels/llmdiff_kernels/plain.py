@@ -1,6 +1,7 @@
 """Cuboid attention in plain PyTorch, for any device."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -60,16 +61,15 @@ def visible(query_axes: Axes, key_axes: Axes, device: torch.device) -> Tensor | 
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    projections: Sequence[Tensor],
     cuboids: Cuboids,
     bias: Tensor | None,
     global_scores: Tensor | None,
     global_values: Tensor | None,
     dropout: float,
 ) -> Tensor:
-    """`cuboid_attention` on checked arguments."""
+    """`packed_cuboid_attention` on checked arguments."""
+    q, k, v = (x for p in projections for x in (p.unbind(4) if p.shape[4] > 1 else [p.squeeze(4)]))
     query_axes, key_axes = (cuboids.axes((x.shape[1], x.shape[2], x.shape[3])) for x in (q, k))
     q, k, v = to_cuboids(q, query_axes), to_cuboids(k, key_axes), to_cuboids(v, key_axes)
     scores = _product(q, k.mT).mul_(q.shape[-1] ** -0.5)

@@ -1,0 +1,1 @@
+"""The Triton implementation. Importing any module of this package imports Triton."""
