@@ -1,0 +1,184 @@
+"""The attention benchmark: the operator and the whole layer, each checked and then timed beside its peers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from openstl_llmdiff.benchmarks.attention_cases import Case, config_cases, other_cases
+from openstl_llmdiff.benchmarks.attention_peers import (
+    COMPILED,
+    OPERATOR_PEERS,
+    SCHEDULES,
+    operator,
+    scheduled,
+)
+from openstl_llmdiff.benchmarks.report import OURS, Options, Result
+from openstl_llmdiff.benchmarks.timing import copy_bandwidth, measure, saved_megabytes
+from openstl_llmdiff.errors import ConfigError
+
+PEERS = ("reference", *OPERATOR_PEERS)
+PROJECTIONS = "projections alone"
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # relative, in the norm of each tensor
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    call: Callable[[bool], list[Tensor]]  # whether to train, with dropout -> the outputs
+    inputs: Sequence[Tensor]
+    weights: Sequence[Tensor] = ()
+
+    def gradients(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Those of half the outputs' squared norm, which takes no work to differentiate."""
+        leaves = [*self.inputs, *self.weights]
+        return list(torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs]))
+
+    def infer(self) -> list[Tensor]:
+        with torch.no_grad():
+            return self.call(False)
+
+    def train(self) -> list[Tensor]:
+        return self.gradients(self.call(True))
+
+    def evidence(self) -> list[Tensor]:
+        """The outputs and the inputs' gradients, without dropout."""
+        if self.name in COMPILED:  # gradients without dropout would be one more compilation
+            return self.infer()
+        outputs = self.call(False)
+        return [x.detach() for x in [*outputs, *self.gradients(outputs)[: len(self.inputs)]]]
+
+
+@cache
+def all_cases() -> dict[Case, tuple[str, ...]]:
+    """Each case, with the groups that it counts towards."""
+    sevir = config_cases("sevir")
+    groups: dict[Case, tuple[str, ...]] = {
+        case: ("SEVIR", f"SEVIR, {network}") for case, network in sevir.items()
+    }
+    return groups | {
+        case: ("other patterns",) for case in other_cases(next(iter(sevir))) if case not in sevir
+    }
+
+
+def run(options: Options) -> Iterator[list[Result]]:
+    """The results of each case as soon as it is done."""
+    on_gpu = options.device.type == "cuda"
+    peers = options.peers or (PEERS if on_gpu else ["reference"])
+    if unknown := set(peers) - {*PEERS, *SCHEDULES}:
+        raise ConfigError(f"The peers are {', '.join([*PEERS, *SCHEDULES])}, not {min(unknown)}.")
+    cases = [case for case in all_cases() if any(fnmatch(case.name, only) for only in options.only or ["*"])]
+    if not cases:
+        raise ConfigError(
+            f"No attention case matches {options.only}. Names look like '13x32x32 d32 1x32x1 g8'."
+        )
+    bandwidth = copy_bandwidth(options.device)
+    for batch in options.batches or ((16, 1) if on_gpu else (1,)):
+        for case in cases:
+            yield compare(case, batch, peers, options, bandwidth)
+
+
+def compare(case: Case, batch: int, peers: Sequence[str], options: Options, bandwidth: float) -> list[Result]:
+    device = options.device
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    repeats = options.repeats or (20 if device.type == "cuda" else 3)
+    torch.manual_seed(0)
+    levels = {}
+    if names := [name for name in peers if name != "reference"]:
+        torch.compiler.reset()  # else its limit on recompilations would stop the later cases
+        levels["operator"] = _operators(case, batch, names, dtype, device)
+    if "reference" in peers:
+        levels["layer"] = _layers(case, batch, dtype, device)
+
+    results = []
+    for level, (exact, contenders) in levels.items():
+        expected = exact.evidence()
+        for contender in contenders:
+            with scheduled(contender.name):
+                figures, failure = _attempt(contender, expected, TOLERANCE[dtype], device, repeats)
+            if level == "operator" and not failure:
+                moved = sum(x.nbytes for x in [*contender.inputs, *contender.infer()])
+                figures[0]["copy_share"] = moved / figures[0]["ms"] / 1e6 / bandwidth
+            for step, found in zip(("forward", "forward + backward"), figures, strict=True):
+                task, groups = f"{level}, {step}, batch {batch}", all_cases().get(case, ())
+                floor = contender.name == PROJECTIONS
+                results.append(Result(task, case.name, contender.name, found, groups, failure, floor))
+    return results
+
+
+def _attempt(
+    contender: Contender, expected: list[Tensor], tolerance: float, device: torch.device, repeats: int
+) -> tuple[list[dict[str, float]], str | None]:
+    """The figures for inference and for training, or why there are none. Wrong results are not timed."""
+    try:
+        checked = {}
+        if contender.name != PROJECTIONS:
+            pairs = zip(contender.evidence(), expected, strict=False)
+            errors = torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs])
+            checked["error"] = errors.max().item()
+            if not checked["error"] <= tolerance:
+                return [{}, {}], f"its relative error is {checked['error']:.1e}"
+        figures = [
+            {**measure(call, device, repeats), **checked} for call in (contender.infer, contender.train)
+        ]
+        if contender.weights:
+            figures[1]["saved_mb"] = saved_megabytes(partial(contender.call, True))
+    except Exception as error:  # a peer can refuse a shape in many ways, which must not end the others' run
+        return [{}, {}], f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return figures, None
+
+
+def _operators(
+    case: Case, batch: int, names: list[str], dtype: torch.dtype, device: torch.device
+) -> tuple[Contender, list[Contender]]:
+    """The PyTorch path in float64, and those that are compared with it."""
+
+    def contender(name: str, implementation: str, inputs: dict[str, Tensor]) -> Contender:
+        inputs = {key: x.detach().requires_grad_() for key, x in inputs.items()}
+        call = operator(implementation, case, device)
+        return Contender(
+            name, lambda training: [call(inputs, case.dropout * training)], list(inputs.values())
+        )
+
+    inputs = case.operator_inputs(batch, dtype, device)
+    exact = contender("exact", "torch", {key: x.double() for key, x in inputs.items()})
+    return exact, [contender(OURS, "auto", inputs), *(contender(name, name, inputs) for name in names)]
+
+
+def _layers(
+    case: Case, batch: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Contender, list[Contender]]:
+    """The reference layer in full precision, and those that are compared with it."""
+    inputs = [x.to(device).requires_grad_() for x in case.layer_inputs(batch)]
+
+    def contender(name: str, layer: nn.Module, narrow: bool, inputs: list[Tensor] = inputs) -> Contender:
+        def call(training: bool) -> list[Tensor]:
+            if layer.training != training:
+                layer.train(training)
+            with torch.autocast(device.type, torch.bfloat16, enabled=narrow):
+                outputs = layer(*inputs)
+            return [x for x in (outputs if isinstance(outputs, tuple) else [outputs]) if x is not None]
+
+        return Contender(name, call, inputs, list(layer.to(device).parameters()))
+
+    ours, reference = case.layers()
+    narrow = dtype == torch.bfloat16
+    contenders = [contender(OURS, ours, narrow), contender("reference", reference, narrow)]
+    floor = contender(PROJECTIONS, _Projections(case.width), narrow, inputs[: 2 if case.memory_frames else 1])
+    return contender("exact", reference, narrow=False), [*contenders, floor]
+
+
+class _Projections(nn.Module):
+    """The four products over all tokens that any implementation of a layer needs."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 2 * width, width))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        queries_and_output, keys_and_values = self.weight
+        return F.linear(inputs[0], queries_and_output), F.linear(inputs[-1], keys_and_values)

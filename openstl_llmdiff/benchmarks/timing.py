@@ -1,0 +1,91 @@
+"""Measuring the time and memory of a call, on a CPU or a GPU."""
+
+import importlib.metadata
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+MEGABYTE = 1e6
+
+
+def measure(call: Call, device: torch.device, repeats: int) -> dict[str, float]:
+    """The median `ms` of a call after one to warm up. A GPU also gives `wall_ms` and `peak_mb`.
+
+    On a GPU, `ms` is the device's time from a cold cache, and `wall_ms` includes Python's time to launch.
+    """
+    call()
+    if device.type != "cuda":
+        return {"ms": statistics.median(_wall_ms(call, device, 1) for _ in range(repeats))}
+    wall_ms = _wall_ms(call, device, repeats)
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    peak = torch.cuda.max_memory_allocated(device) - before
+    return {"ms": _device_ms(call, device, repeats, wall_ms), "wall_ms": wall_ms, "peak_mb": peak / MEGABYTE}
+
+
+def _wall_ms(call: Call, device: torch.device, repeats: int) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3 / repeats
+
+
+def _device_ms(call: Call, device: torch.device, repeats: int, wall_ms: float) -> float:
+    filler = torch.empty(2**28, dtype=torch.uint8, device=device)  # several times any L2 cache
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The GPU spins for 3 million cycles a millisecond of the call, so that all of it is queued in time.
+        torch.cuda._sleep(int(3e6 * wall_ms))
+        filler.zero_()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def saved_megabytes(call: Call) -> float:
+    """The memory that autograd keeps from a forward pass for the backward pass."""
+    storages = {}
+
+    def note(x: Tensor) -> Tensor:
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        call()
+    return sum(storages.values()) / MEGABYTE
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Gigabytes a second that a large copy reads and writes, both counted."""
+    source = torch.zeros(2**28 if device.type == "cuda" else 2**26, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / measure(lambda: target.copy_(source), device, repeats=5)["ms"] / 1e6
+
+
+def describe_machine(device: torch.device) -> dict[str, object]:
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
+    for package in "triton", "earthformer":
+        versions[package] = next((d.version for d in importlib.metadata.distributions(name=package)), None)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"device": name, "threads": torch.get_num_threads(), "versions": versions}
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

@@ -1,0 +1,112 @@
+"""Run every GPU test and GPU benchmark, in parts. See docs/kernels.md."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from openstl_llmdiff.benchmarks.attention import all_cases
+from openstl_llmdiff.benchmarks.attention_peers import COMPILED, SCHEDULES
+from openstl_llmdiff.benchmarks.report import Result, describe, plot
+
+ROOT = Path(__file__).resolve().parents[1]
+PART_SECONDS = 465  # so that a part ends within 8 minutes, with this program's own start
+
+
+def plan_parts(folder: Path) -> dict[str, list[str]]:
+    """The arguments to Python of each part, the most telling first. Compiling takes most of their time."""
+
+    def tests(name: str, *selection: str) -> dict[str, list[str]]:
+        return {name: ["-m", "pytest", "-v", "-m", "gpu", f"--junitxml={folder / name}.xml", *selection]}
+
+    def timings(name: str, cases: list[str], size: int, *options: str) -> dict[str, list[str]]:
+        shares = {f"{name}-{i // size + 1}": cases[i : i + size] for i in range(0, len(cases), size)}
+        command = ["tools/benchmark.py", "attention", "--device", "cuda", *options]
+        return {n: [*command, "--out", f"{folder / n}.json", "--only", *only] for n, only in shares.items()}
+
+    results, sizes = "tests/kernels/test_results.py", "tests/kernels/test_gpu.py"
+    cases = [case.name for case in all_cases()]
+    # One case for each shape of tile is enough to judge the rule that picks a schedule.
+    tiles = {
+        (c.width, max(c.cuboids.extent(c.grid)) > 16, c.global_vectors): c.name for c in reversed(all_cases())
+    }
+    return {
+        **tests("kernel", results, "-k", "not other_types"),
+        **tests("models", "tests", "--ignore=tests/kernels"),
+        **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
+        **tests("sizes", sizes),
+        **tests("operator", "tests/kernels", f"--ignore={results}", f"--ignore={sizes}"),
+        **tests("types", results, "-k", "other_types"),
+        **timings("compiled", cases, 6, "--batch", "16", "--peers", *COMPILED),
+        **timings("schedules", list(tiles.values()), 4, "--batch", "16", "--peers", *SCHEDULES),
+        **timings("compiled-single", cases, 6, "--batch", "1", "--peers", *COMPILED),
+    }
+
+
+def run_part(arguments: list[str], log: Path, seconds: float = PART_SECONDS) -> str:
+    """Runs one part in a process of its own, so that no crash or CUDA error reaches the others."""
+    start = time.monotonic()
+    with log.open("w") as file:
+        try:
+            command = [sys.executable, "-u", *arguments]
+            code = subprocess.run(command, cwd=ROOT, stdout=file, stderr=file, timeout=seconds).returncode
+            outcome = "passed" if code == 0 else f"FAILED with exit status {code}"
+        except subprocess.TimeoutExpired:
+            outcome = "FAILED by running out of time"
+    return f"{outcome} after {time.monotonic() - start:.0f} s"
+
+
+def summarise(folder: Path) -> None:
+    """Joins all that the folder holds, from this run or earlier ones, into one page and one plot."""
+    outcomes = [f"- {path.stem}: {path.read_text().strip()}" for path in sorted(folder.glob("*.outcome"))]
+    # Other schedules of our own kernel are no rivals, and so stay in their own parts' files.
+    paths = [path for path in sorted(folder.glob("*.json")) if not path.name.startswith("schedules")]
+    records = [json.loads(path.read_text()) for path in paths]
+    results = [Result(**result) for record in records for result in record["results"]]
+    machines = sorted({f"{record['device']}, {record['versions']}" for record in records})
+    (folder / "summary.md").write_text(
+        "\n\n".join(["\n".join(outcomes), *machines, describe(results)]) + "\n"
+    )
+    if any(result.figures for result in results):
+        plot(results, records[0]["device"], folder / "summary.png")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="such as kernel, speed or speed-2 (all)")
+    parser.add_argument("--out", type=Path, default=ROOT / "work_dirs" / "gpu_check", metavar="DIR")
+    parser.add_argument("--list", action="store_true", help="name the parts and run nothing")
+    args = parser.parse_args(argv)
+    folder = args.out.resolve()
+    parts = plan_parts(folder)
+    names = {name: {name, name.rstrip("0123456789").rstrip("-")} for name in parts}
+    if unknown := set(args.parts).difference(*names.values()):
+        sys.exit(f"error: there is no part named {min(unknown)}. The parts are {', '.join(parts)}.")
+    chosen = [name for name in parts if not args.parts or names[name].intersection(args.parts)]
+    if args.list:
+        print("\n".join(chosen))
+        return
+    if not torch.cuda.is_available():
+        sys.exit("error: PyTorch sees no CUDA device, and every part needs one.")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for name in chosen:
+        (folder / f"{name}.json").unlink(missing_ok=True)
+        outcome = run_part(parts[name], folder / f"{name}.log")
+        (folder / f"{name}.outcome").write_text(outcome + "\n")
+        summarise(folder)
+        print(f"{name}: {outcome}", flush=True)
+        if not outcome.startswith("passed"):
+            failed.append(name)
+    print(f"The logs and summary.md are in {folder}.")
+    if failed:
+        sys.exit(f"error: these parts failed: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
