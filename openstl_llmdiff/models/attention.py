@@ -8,13 +8,20 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import Tensor, nn
 
-from llmdiff_kernels import Cuboids, cuboid_attention
+from llmdiff_kernels import Cuboids, packed_cuboid_attention
 
 Grid = tuple[int, int, int]
 
 
 def grid_of(tokens: Tensor) -> Grid:
     return tokens.shape[1], tokens.shape[2], tokens.shape[3]
+
+
+def _cast_once(x: Tensor) -> Tensor:
+    """Under autocast, each product that reads `x` would otherwise make and keep its own narrow copy."""
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 @cache
@@ -71,18 +78,22 @@ class GlobalAttention(nn.Module):
         with them (B, G, heads, D), and the change to the global vectors (B, G, C).
         """
         vectors = self.norm(vectors)
-        flat = tokens.flatten(1, 3)
+        # Products with the tokens go frame by frame. As one product a sample, their sums over all tokens,
+        # forward or backward, would have so few outputs that most of a GPU stayed idle.
+        frames = tokens.flatten(2, 3)
         keys, values = self.kv_for_tokens(vectors).unflatten(-1, (2, self.heads, -1)).unbind(2)
         keys = einsum(keys * self.scale, self._by_head(self.token_q), "b g h d, h d c -> b h g c")
-        scores = (flat @ keys.flatten(1, 2).mT).view(*tokens.shape[:4], self.heads, -1)
+        scores = (frames @ keys.flatten(1, 2).mT[:, None]).view(*tokens.shape[:4], self.heads, -1)
 
         queries = self.q_for_tokens(vectors).unflatten(-1, (self.heads, -1))
         queries = einsum(queries * self.scale, self._by_head(self.token_k), "b g h d, h d c -> b h g c")
         q, k, v = rearrange(self.qkv(vectors), "b g (n h d) -> n b h g d", n=3, h=self.heads)
-        logits = [queries.flatten(1, 2) @ flat.mT, (q * self.scale @ k.mT).flatten(1, 2)]
+        by_frame = queries.flatten(1, 2)[:, None] @ frames.mT
+        logits = [rearrange(by_frame, "b t q n -> b q (t n)"), (q * self.scale @ k.mT).flatten(1, 2)]
         weights = self.dropout(torch.cat(logits, dim=-1).softmax(dim=-1))
-        on_tokens, on_vectors = weights.split([flat.shape[1], vectors.shape[1]], dim=-1)
-        pooled = (on_tokens @ flat).unflatten(1, (self.heads, -1))
+        on_tokens, on_vectors = weights.split([part.shape[-1] for part in logits], dim=-1)
+        on_frames = rearrange(on_tokens, "b q (t n) -> b t q n", t=frames.shape[1])
+        pooled = (on_frames @ frames).sum(1).unflatten(1, (self.heads, -1))
         update = pooled @ self._by_head(self.token_v).mT + on_vectors.unflatten(1, (self.heads, -1)) @ v
         return scores, values, self.dropout(self.out(rearrange(update, "b h g d -> b g (h d)")))
 
@@ -100,18 +111,15 @@ class CuboidAttention(nn.Module):
         self.out = nn.Linear(width, width)
         self.dropout = nn.Dropout(dropout)
 
-    def _split(self, projected: Tensor, parts: int) -> tuple[Tensor, ...]:
-        return projected.unflatten(-1, (parts, self.heads, -1)).unbind(-3)
-
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scores: Tensor | None = None, values: Tensor | None = None
+        self, projections: list[Tensor], scores: Tensor | None = None, values: Tensor | None = None
     ) -> Tensor:
-        attended = cuboid_attention(
-            q,
-            k,
-            v,
+        """`projections` hold the queries, keys and values, in this order along their channels."""
+        head = (self.heads, self.out.in_features // self.heads)
+        attended = packed_cuboid_attention(
+            [x.unflatten(-1, (-1, *head)) for x in projections],
             self.cuboids,
-            bias=self.bias(self.cuboids.extent(grid_of(q)), self.cuboids.extent(grid_of(k))),
+            bias=self.bias(*(self.cuboids.extent(grid_of(projections[end])) for end in (0, -1))),
             global_scores=scores,
             global_values=values,
             dropout=self.dropout.p if self.training else 0.0,
@@ -131,11 +139,11 @@ class SelfAttention(CuboidAttention):
     def forward(self, tokens: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The changes to the tokens and to the global vectors."""
         tokens = self.norm(tokens)
-        q, k, v = self._split(self.qkv(tokens), 3)
         if self.globals is None:
-            return self._attend(q, k, v), None
+            return self._attend([self.qkv(tokens)]), None
+        tokens = _cast_once(tokens)
         scores, values, update = self.globals(tokens, vectors)
-        return self._attend(q, k, v, scores, values), update
+        return self._attend([self.qkv(tokens)], scores, values), update
 
 
 class CrossAttention(CuboidAttention):
@@ -146,6 +154,4 @@ class CrossAttention(CuboidAttention):
 
     def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
         """The change to the tokens from a memory (B, T', H, W, C) on the same grid."""
-        (q,) = self._split(self.q(self.norm(tokens)), 1)
-        k, v = self._split(self.kv(memory), 2)
-        return self._attend(q, k, v)
+        return self._attend([self.q(self.norm(tokens)), self.kv(memory)])
