@@ -66,7 +66,7 @@ model = dict(
     sampling=dict(steps=3, members=3),
 )
 data = dict(root={root!r}, observed=3, predicted=2)
-train_dataloader = dict(batch_size=2, dataset=data)
+train_dataloader = dict(batch_size=2, dataset=dict(data, augment=True))
 val_dataloader = dict(batch_size=2, dataset=data)
 test_dataloader = dict(batch_size=2, dataset=data)
 train_cfg = dict(total_batch=4, max_epochs=2, val_interval=1)
@@ -99,5 +99,18 @@ def make_model(tiny_config):
 def trained(tmp_path_factory, tiny_config):
     """The work directory of a finished run of the tiny config. Tests must not change it."""
     folder = tmp_path_factory.mktemp("trained")
-    train(read_config(tiny_config, {"work_dir": str(folder)}))
+    with pytest.MonkeyPatch.context() as patch:
+        hide_gpus(patch)
+        train(read_config(tiny_config, {"work_dir": str(folder)}))
     return folder
+
+
+def hide_gpus(patch):
+    patch.setattr(torch.cuda, "is_available", lambda: False)
+    patch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For tests that compare runs bit for bit, which a GPU does not promise."""
+    hide_gpus(monkeypatch)

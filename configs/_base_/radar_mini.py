@@ -12,6 +12,10 @@ val_dataloader = dict(batch_size=4, num_workers=0, dataset=data)
 test_dataloader = dict(batch_size=4, num_workers=0, dataset=data)
 del data
 
-train_cfg = dict(total_batch=4, max_epochs=8)
-optim_wrapper = dict(optimizer=dict(lr=1.5e-3, betas=(0.9, 0.99), weight_decay=0.01))
+train_cfg = dict(total_batch=4, max_epochs=14)
+optim_wrapper = dict(
+    optimizer=dict(lr=1.5e-3, betas=(0.9, 0.99), weight_decay=0.01),
+    constructor="PositionRateConstructor",
+    paramwise_cfg=dict(position_lr_mult=20),
+)
 param_scheduler = dict(warmup=0.05)

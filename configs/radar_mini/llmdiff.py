@@ -10,19 +10,19 @@ model = dict(
         levels=dict(widths=[32, 64], feed_forward=[64, 128], heads=4, dropout=0.0, pattern="axial"),
         llama=dict(source="HuggingFaceTB/SmolLM2-135M", layer=15),
     ),
-    diffusion=dict(target="residual", unit=0.15, prediction="v", schedule="cosine"),
+    diffusion=dict(target="residual", unit=0.25, prediction="v", schedule="cosine"),
     draws=2,
     sampling=dict(sampler="dpm++", steps=20, members=8, seed=0, chunk=8),
     validation=dict(members=4, steps=10),
 )
 
 # The top level trains stage 2, and `stage1` holds what differs for stage 1.
-train_cfg = dict(max_epochs=5, val_interval=2)
+train_cfg = dict(max_epochs=3)
 val_dataloader = dict(dataset=dict(subset=16))
 custom_hooks = [_base_.custom_hooks[0], dict(_base_.custom_hooks[1], score="forecast/crps")]
 stage1 = dict(
     load_from=None,
-    train_cfg=dict(max_epochs=_base_.train_cfg.max_epochs, val_interval=1),
+    train_cfg=dict(max_epochs=_base_.train_cfg.max_epochs),
     val_dataloader=dict(dataset=dict(subset=None)),
     custom_hooks=_base_.custom_hooks,
 )

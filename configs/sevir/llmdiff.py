@@ -10,7 +10,7 @@ model = dict(
         levels=dict(widths=[256, 512], feed_forward=[1024, 1024], heads=4, dropout=0.1, pattern="axial"),
         llama=dict(source="huggyllama/llama-7b", layer=15),  # these weights have a non-commercial licence
     ),
-    diffusion=dict(target="residual", unit=0.15, prediction="v", schedule="cosine"),
+    diffusion=dict(target="residual", unit=0.25, prediction="v", schedule="cosine"),
     sampling=dict(sampler="dpm++", steps=20, members=10, seed=0, chunk=10),
     validation=dict(members=4, steps=10),
 )

@@ -19,7 +19,7 @@ from openstl_llmdiff.settings import Settings
 
 FORMAT_VERSION = 1
 
-RUN_TIME_KEYS = ("attention", "precision", "sampling", "validation", "draws", "dropout", "source")
+_RUN_TIME_KEYS = ("attention", "precision", "sampling", "validation", "draws", "dropout", "source")
 """Model settings that do not change what trained weights mean. A LLaMA layer is known by its hash."""
 
 _FIELDS = ("config", "scale", "llama", "state_dict")
@@ -94,7 +94,7 @@ def as_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def require_same_model(settings: Settings, stored: Settings, path: Path) -> None:
     """Equal tensor shapes are not enough: an epsilon model's weights would fit a v model."""
-    if difference := first_difference(settings, stored, RUN_TIME_KEYS, "model"):
+    if difference := first_difference(settings, stored, _RUN_TIME_KEYS, "model"):
         raise CheckpointError(f"{path} holds another model: {difference}.")
 
 

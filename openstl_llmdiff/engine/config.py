@@ -52,14 +52,21 @@ def read_config(path: Path, overrides: Settings | None = None, **dataset_options
         ) from error
 
     _check_keys(config)
-    for name in LOADERS:
-        if dataset := (config.get(name) or {}).get("dataset"):
-            dataset.update(dataset_options)
+    for stage in config, config.get("stage1") or {}:
+        for name in LOADERS:
+            if isinstance(dataset := (stage.get(name) or {}).get("dataset"), dict):
+                dataset.update(dataset_options)
+                _make_absolute(dataset, "root")
     for llama in llama_sections(config["model"]):
-        if (folder := Path(str(llama.get("source"))).expanduser()).is_dir():
-            llama["source"] = str(folder.resolve())  # so that the checkpoint opens from any directory
+        _make_absolute(llama, "source")
     config.setdefault("work_dir", str(Path("work_dirs") / f"{path.resolve().parent.name}_{path.stem}"))
     return config
+
+
+def _make_absolute(settings: dict[str, Any], key: str) -> None:
+    """If the value is a folder, name it so that a checkpoint means the same one from any directory."""
+    if key in settings and (folder := Path(str(settings[key])).expanduser()).is_dir():
+        settings[key] = str(folder.resolve())
 
 
 def _for_both_stages(overrides: Settings, stage1: Settings) -> dict[str, Any]:

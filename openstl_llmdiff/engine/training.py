@@ -11,7 +11,7 @@ import torch
 from mmengine.dist import barrier
 from mmengine.logging import print_log
 
-from openstl_llmdiff.engine.checkpoint import RUN_TIME_KEYS, read_checkpoint
+from openstl_llmdiff.engine.checkpoint import read_checkpoint
 from openstl_llmdiff.engine.config import TRAINING_KEYS, first_difference, merged
 from openstl_llmdiff.engine.loading import build_method, load_stage1, stage1_settings
 from openstl_llmdiff.engine.runner import NowcastRunner, ProgressCheckpointHook
@@ -19,9 +19,10 @@ from openstl_llmdiff.errors import CheckpointError, ConfigError
 from openstl_llmdiff.seeds import derive_seed
 from openstl_llmdiff.settings import Settings, require_count
 
-# What may change between the parts of one run: where and how it is computed, and how long it lasts.
-_MACHINE_KEYS = ("root", "batch_size", "num_workers", "persistent_workers", "pin_memory", "load_from")
-_LENGTH_KEYS = ("max_epochs", "max_iters")
+# Settings in which a config may differ from the run that a folder holds.
+_MACHINE_KEYS = ("attention", "sampling", "batch_size", "num_workers", "persistent_workers", "pin_memory")
+# Only --resume says that data and weights at other paths, and another length, still make the same run.
+_RESUME_KEYS = ("root", "source", "load_from", "precision", "max_epochs", "max_iters")
 
 
 def train(config: Settings, resume: bool = False) -> Path:
@@ -30,10 +31,12 @@ def train(config: Settings, resume: bool = False) -> Path:
     result, first_result, progress_file = folder / "model.pth", folder / "stage1.pth", folder / "last.pth"
     two_stages = "stage1" in config["model"]
     progress = read_checkpoint(progress_file) if progress_file.exists() else None
-    if result.exists() and not (resume and progress):
-        _require_same_run(config, read_checkpoint(result), result, _MACHINE_KEYS)
+    if result.exists() and not resume:
+        _require_same_run(config, read_checkpoint(result), result, resume)
         print_log(f"{result} is finished, so there is nothing to train.", "current")
         return result
+    if result.exists() and progress is None:
+        raise CheckpointError(f"{result} is finished, and cannot be trained further without {progress_file}.")
 
     first_config = _first_stage(config) if two_stages else None
     in_first = two_stages and progress is not None and "stage1" not in progress["config"]["model"]
@@ -48,14 +51,14 @@ def train(config: Settings, resume: bool = False) -> Path:
                 f"{folder} holds an unfinished run: continue it with --resume, or give another --work-dir."
             )
         ours = first_config if first_config and in_first else config
-        _require_same_run(ours, progress, progress_file, _MACHINE_KEYS + _LENGTH_KEYS)
+        _require_same_run(ours, progress, progress_file, resume)
 
     # Built first, so that a fault in stage 2 or in its LLaMA source shows before stage 1 has run for days.
     final = _runner(config, "Stage 2" if two_stages else "Training", progress_file)
     if first_config and (progress is None or in_first):
         source = Path(supplied).expanduser() if supplied else first_result
         if not supplied and source.exists():
-            _require_same_run(first_config, read_checkpoint(source), source, _MACHINE_KEYS + _LENGTH_KEYS)
+            _require_same_run(first_config, read_checkpoint(source), source, resume)
         if supplied or source.exists():
             final.logger.info(f"Stage 1: taken from {source}.")
         else:
@@ -73,16 +76,15 @@ def _first_stage(config: Settings) -> dict[str, Any]:
     return {**merged(shared, changes), "model": stage1_settings(config["model"])}
 
 
-def _require_same_run(config: Settings, checkpoint: Settings, path: Path, free: tuple[str, ...]) -> None:
+def _require_same_run(config: Settings, checkpoint: Settings, path: Path, resume: bool) -> None:
     ours, theirs = (
         {key: settings.get(key) for key in ("model", "stage1", *TRAINING_KEYS)}
         for settings in (config, checkpoint["config"])
     )
-    if difference := first_difference(ours, theirs, RUN_TIME_KEYS + free):
-        longer = (
-            " add --resume to train it for longer, or" if any(k in difference for k in _LENGTH_KEYS) else ""
-        )
-        raise CheckpointError(f"{path} is from another run: {difference};{longer} give another --work-dir.")
+    if difference := first_difference(ours, theirs, _MACHINE_KEYS + _RESUME_KEYS * resume):
+        resumable = not resume and not first_difference(ours, theirs, _MACHINE_KEYS + _RESUME_KEYS)
+        advice = "continue it with --resume, or " * resumable
+        raise CheckpointError(f"{path} is from another run: {difference}; {advice}give another --work-dir.")
 
 
 def _runner(config: Settings, label: str, progress_file: Path) -> NowcastRunner:

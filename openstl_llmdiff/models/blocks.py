@@ -37,7 +37,9 @@ class PositionEmbedding(nn.Module):
 
     def __init__(self, grid: Grid, width: int) -> None:
         super().__init__()
-        self.frames, self.rows, self.columns = (nn.Parameter(0.02 * torch.randn(n, width)) for n in grid)
+        # Frames start further apart than places: nothing else tells attention which one is the latest.
+        self.frames = nn.Parameter(0.2 * torch.randn(grid[0], width))
+        self.rows, self.columns = (nn.Parameter(0.02 * torch.randn(n, width)) for n in grid[1:])
 
     def table(self) -> Tensor:
         return self.frames[:, None, None] + self.rows[:, None] + self.columns

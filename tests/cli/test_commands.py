@@ -11,6 +11,8 @@ import openstl_llmdiff as ol
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.data import SEVIRDataset, write_storms
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -63,7 +63,7 @@ def test_every_shipped_config_builds_a_model_that_fits_its_data(name, tiny_llama
             shape.observed,
             shape.predicted,
         )
-        assert dataset.get("augment", False) == (split == "train")
+        assert dataset.get("augment", False) == (split == "train" and not name.startswith("demo/"))
 
 
 def test_the_sevir_config_has_the_papers_recipe():
@@ -77,7 +77,7 @@ def test_the_sevir_config_has_the_papers_recipe():
 def test_the_package_imports_without_triton_and_leaves_slow_libraries_for_later():
     program = (
         "import sys; sys.modules['triton'] = None; import openstl_llmdiff.cli;"
-        "print(*sorted({'diffusers', 'matplotlib', 'pandas', 'transformers.models.llama'} & set(sys.modules)))"
+        "print(*{'diffusers', 'matplotlib', 'pandas', 'transformers.models.llama'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == ""

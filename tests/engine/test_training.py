@@ -13,6 +13,8 @@ from openstl_llmdiff.engine.batches import BatchPlan
 from openstl_llmdiff.engine.runner import ProgressCheckpointHook
 from openstl_llmdiff.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 class Killed(Exception):
     pass
@@ -94,8 +96,9 @@ def test_a_finished_run_is_left_alone_unless_it_is_made_longer(run, watch, train
     run(resume=True)
     with pytest.raises(InputError, match=r"its optim_wrapper\.optimizer\.lr is .*another --work-dir"):
         run({"optim_wrapper.optimizer.lr": 0.5}, resume=True)
-    with pytest.raises(InputError, match="add --resume to train it for longer"):
-        run({"train_cfg.max_epochs": 3})
+    for change in {"train_cfg.max_epochs": 3}, {"train_dataloader.dataset.root": "other"}:
+        with pytest.raises(InputError, match=r"another run: .* continue it with --resume, or"):
+            run(change)
     assert seen == []
     assert_same_weights(tmp_path / "model.pth", trained / "model.pth")
     run({"train_cfg.max_epochs": 3}, resume=True)
@@ -195,6 +198,6 @@ def test_progress_is_a_model_that_forecasts(trained):
 
 def test_the_log_has_the_backend_and_the_time_left(trained):
     log = "".join(path.read_text() for path in trained.glob("*/*.log"))
-    assert f"cuboid attention: {'triton' if torch.cuda.is_available() else 'torch'}" in log
+    assert "cuboid attention: torch" in log
     assert "Stage 2: epoch 2/2, update 6/6" in log
     assert "0:00:00 left" in log
