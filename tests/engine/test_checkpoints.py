@@ -77,3 +77,11 @@ def test_a_failed_write_leaves_the_earlier_checkpoint(trained, tmp_path, monkeyp
 def test_load_earthformer_refuses_other_weights(trained):
     with pytest.raises(CheckpointError, match="holds another model"):
         ol.load_earthformer(trained / "stage1.pth")
+
+
+def test_a_stored_checkpoint_of_format_1_still_gives_its_forecast():
+    """Never regenerate these files: they stand for the checkpoints that users have."""
+    folder = Path(__file__).parent / "format_1"
+    stored = np.load(folder / "forecast.npz")
+    forecast = ol.load(folder / "model.pth", device="cpu").forecast(stored["frames"])
+    np.testing.assert_allclose(forecast, stored["forecast"], atol=0.01)
