@@ -1,5 +1,6 @@
 """The attention benchmark: the operator and the whole layer, each checked and then timed beside its peers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -23,6 +24,7 @@ from openstl_llmdiff.errors import ConfigError
 
 PEERS = ("reference", *OPERATOR_PEERS)
 PROJECTIONS = "projections alone"
+FORWARD, TRAINING = "forward", "forward + backward"
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # relative, in the norm of each tensor
 
 
@@ -85,7 +87,7 @@ def run(options: Options) -> Iterator[list[Result]]:
 def compare(case: Case, batch: int, peers: Sequence[str], options: Options, bandwidth: float) -> list[Result]:
     device = options.device
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    repeats = options.repeats or (20 if device.type == "cuda" else 3)
+    repeats = options.repeats or (20 if device.type == "cuda" else 2)
     torch.manual_seed(0)
     levels = {}
     if names := [name for name in peers if name != "reference"]:
@@ -97,39 +99,64 @@ def compare(case: Case, batch: int, peers: Sequence[str], options: Options, band
     results = []
     for level, (exact, contenders) in levels.items():
         expected = exact.evidence()
-        for contender in contenders:
-            with scheduled(contender.name):
-                figures, failure = _attempt(contender, expected, TOLERANCE[dtype], device, repeats)
-            if level == "operator" and not failure:
-                moved = sum(x.nbytes for x in [*contender.inputs, *contender.infer()])
-                figures[0]["copy_share"] = moved / figures[0]["ms"] / 1e6 / bandwidth
-            for step, found in zip(("forward", "forward + backward"), figures, strict=True):
-                task, groups = f"{level}, {step}, batch {batch}", all_cases().get(case, ())
-                floor = contender.name == PROJECTIONS
-                results.append(Result(task, case.name, contender.name, found, groups, failure, floor))
+        trials = [Trial(contender, device) for contender in contenders]
+        for trial in trials:
+            trial.attempt(partial(trial.check, expected, TOLERANCE[dtype]))
+        # On a CPU they take turns, since a call's time depends on what the one before left in the heap.
+        rounds, calls = (1, repeats) if device.type == "cuda" else (repeats, 1)
+        for trial in trials * rounds:
+            trial.attempt(partial(trial.time, calls))
+        for trial in trials:
+            name, groups = trial.contender.name, all_cases().get(case, ())
+            if level == "operator" and not trial.failure:
+                moved = sum(x.nbytes for x in [*trial.contender.inputs, *trial.contender.infer()])
+                trial.figures[FORWARD]["copy_share"] = moved / trial.figures[FORWARD]["ms"] / 1e6 / bandwidth
+            for step, figures in trial.figures.items():
+                task, found = f"{level}, {step}, batch {batch}", {} if trial.failure else figures
+                results.append(
+                    Result(task, case.name, name, found, groups, trial.failure, name == PROJECTIONS)
+                )
     return results
 
 
-def _attempt(
-    contender: Contender, expected: list[Tensor], tolerance: float, device: torch.device, repeats: int
-) -> tuple[list[dict[str, float]], str | None]:
-    """The figures for inference and for training, or why there are none. Wrong results are not timed."""
-    try:
-        checked = {}
+class Trial:
+    """One contender's figures so far, or why it has none. Wrong results are not timed."""
+
+    def __init__(self, contender: Contender, device: torch.device) -> None:
+        self.contender, self.device = contender, device
+        self.steps = {FORWARD: contender.infer}
         if contender.name != PROJECTIONS:
-            pairs = zip(contender.evidence(), expected, strict=False)
-            errors = torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs])
-            checked["error"] = errors.max().item()
-            if not checked["error"] <= tolerance:
-                return [{}, {}], f"its relative error is {checked['error']:.1e}"
-        figures = [
-            {**measure(call, device, repeats), **checked} for call in (contender.infer, contender.train)
-        ]
-        if contender.weights:
-            figures[1]["saved_mb"] = saved_megabytes(partial(contender.call, True))
-    except Exception as error:  # a peer can refuse a shape in many ways, which must not end the others' run
-        return [{}, {}], f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return figures, None
+            self.steps[TRAINING] = contender.train
+        self.figures: dict[str, dict[str, float]] = {step: {} for step in self.steps}
+        self.failure: str | None = None
+
+    def attempt(self, work: Callable[[], None]) -> None:
+        if self.failure:
+            return
+        try:
+            with scheduled(self.contender.name):
+                work()
+        except Exception as error:  # a peer can refuse a shape in many ways, and the others must go on
+            first_line = str(error).strip().partition("\n")[0]
+            self.failure = f"{type(error).__name__}: {first_line}"
+
+    def check(self, expected: list[Tensor], tolerance: float) -> None:
+        if self.contender.name == PROJECTIONS:
+            return
+        pairs = zip(self.contender.evidence(), expected, strict=False)
+        error = torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).max().item()
+        if not error <= tolerance:
+            self.failure = f"its relative error is {error:.1e}"
+        for figures in self.figures.values():
+            figures["error"] = error
+        if self.contender.weights:
+            self.figures[TRAINING]["saved_mb"] = saved_megabytes(partial(self.contender.call, True))
+
+    def time(self, calls: int) -> None:
+        for step, call in self.steps.items():
+            found = measure(call, self.device, calls)
+            if found["ms"] < self.figures[step].get("ms", math.inf):
+                self.figures[step] |= found
 
 
 def _operators(

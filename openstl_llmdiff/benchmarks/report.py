@@ -30,7 +30,7 @@ class Result:
     task: str  # such as "layer, forward, batch 1"
     case: str
     implementation: str
-    figures: dict[str, float] = field(default_factory=dict)  # "ms" first
+    figures: dict[str, float] = field(default_factory=dict)  # such as "ms"; none after a failure
     groups: Sequence[str] = ()  # the sets of cases over which this one is averaged
     failure: str | None = None
     floor: bool = False  # a part of the work that no implementation can avoid, and so not a rival
@@ -119,6 +119,7 @@ def _cell(value: str | float) -> str:
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
     """One panel for each task, with each implementation's time on each case."""
     from matplotlib.figure import Figure  # slow to import, and every command loads this module
+    from matplotlib.ticker import LogLocator
 
     timed = [result for result in results if "ms" in result.figures]
     tasks, cases, names = (
@@ -135,6 +136,8 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
             (handles[name],) = panel.plot(times, rows, "osD^vP*X"[index % 8], color=f"C{index}", markersize=5)
         panel.set(xscale="log", xlabel="milliseconds")
         panel.set_title(task, fontsize=9)
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_major_formatter("{x:g}")
         panel.tick_params(axis="x", which="minor", labelbottom=False)
         panel.grid(alpha=0.3, which="both")
     panels[0].set_yticks(range(len(cases)), cases, fontsize=8)

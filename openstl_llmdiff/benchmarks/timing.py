@@ -15,13 +15,14 @@ MEGABYTE = 1e6
 
 
 def measure(call: Call, device: torch.device, repeats: int) -> dict[str, float]:
-    """The median `ms` of a call after one to warm up. A GPU also gives `wall_ms` and `peak_mb`.
+    """The `ms` that a call takes: on a CPU, the fastest of the repeats.
 
-    On a GPU, `ms` is the device's time from a cold cache, and `wall_ms` includes Python's time to launch.
+    On a GPU it is the device's median time from a cold cache. `wall_ms` then includes Python's time to
+    launch, and `peak_mb` is the memory that the call needs.
     """
-    call()
     if device.type != "cuda":
-        return {"ms": statistics.median(_wall_ms(call, device, 1) for _ in range(repeats))}
+        return {"ms": min(_wall_ms(call, device, 1) for _ in range(repeats))}
+    call()  # may compile
     wall_ms = _wall_ms(call, device, repeats)
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--peers", nargs="+", metavar="PEER", help="what to compare with (all that suit)")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="only these cases, such as '*cross'")
-    parser.add_argument("--repeats", type=int, metavar="N", help="timed calls (GPU: 20; CPU: 3)")
+    parser.add_argument("--repeats", type=int, metavar="N", help="timed calls (GPU: 20; CPU: 2)")
 
 
 def run(args: argparse.Namespace) -> None:
