@@ -28,7 +28,7 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         command = ["tools/benchmark.py", "attention", "--device", "cuda", *options]
         return {n: [*command, "--out", f"{folder / n}.json", "--only", *only] for n, only in shares.items()}
 
-    results, sizes = "tests/kernels/test_results.py", "tests/kernels/test_gpu.py"
+    results, sizes, model = (f"tests/kernels/test_{name}.py" for name in ("results", "gpu", "model"))
     cases = [case.name for case in all_cases()]
     # One case for each shape of tile is enough to judge the rule that picks a schedule.
     tiles = {
@@ -36,10 +36,11 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
     }
     return {
         **tests("kernel", results, "-k", "not other_types"),
-        **tests("models", "tests", "--ignore=tests/kernels"),
+        **tests("model", model),
         **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
         **tests("sizes", sizes),
-        **tests("operator", "tests/kernels", f"--ignore={results}", f"--ignore={sizes}"),
+        **tests("operator", "tests/kernels", *(f"--ignore={path}" for path in (results, sizes, model))),
+        **tests("package", "tests", "--ignore=tests/kernels"),
         **tests("types", results, "-k", "other_types"),
         **timings("compiled", cases, 6, "--batch", "16", "--peers", *COMPILED),
         **timings("schedules", list(tiles.values()), 4, "--batch", "16", "--peers", *SCHEDULES),

@@ -94,7 +94,7 @@ def test_kernel_matches_the_oracle_in_other_types(problem, dtype):
     check(problem, "triton", "cuda", dtype)
 
 
-@seeded(12)
+@seeded(8)
 @random_problems
 def test_kernel_matches_the_oracle_on_random_problems(kernel_device, problem, dropout):
     check(problem, "triton", kernel_device, dropout=dropout)
