@@ -28,7 +28,8 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         command = ["tools/benchmark.py", "attention", "--device", "cuda", *options]
         return {n: [*command, "--out", f"{folder / n}.json", "--only", *only] for n, only in shares.items()}
 
-    results, sizes, model = (f"tests/kernels/test_{name}.py" for name in ("results", "gpu", "model"))
+    results, sizes = "tests/kernels/test_results.py", "tests/kernels/test_gpu.py"
+    model = "tests/methods/test_kernel_path.py"
     cases = [case.name for case in all_cases()]
     # One case for each shape of tile is enough to judge the rule that picks a schedule.
     tiles = {
@@ -39,8 +40,8 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         **tests("model", model),
         **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
         **tests("sizes", sizes),
-        **tests("operator", "tests/kernels", *(f"--ignore={path}" for path in (results, sizes, model))),
-        **tests("package", "tests", "--ignore=tests/kernels"),
+        **tests("operator", "tests/kernels", f"--ignore={results}", f"--ignore={sizes}"),
+        **tests("package", "tests", "--ignore=tests/kernels", f"--ignore={model}"),
         **tests("types", results, "-k", "other_types"),
         **timings("compiled", cases, 6, "--batch", "16", "--peers", *COMPILED),
         **timings("schedules", list(tiles.values()), 4, "--batch", "16", "--peers", *SCHEDULES),

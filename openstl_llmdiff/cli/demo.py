@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = args.work_dir
+    folder = args.work_dir.expanduser()
     config_file = Path(str(files("openstl_llmdiff.configs"))) / "demo" / "llmdiff.py"
-    config = read_config(config_file, {"work_dir": str(folder)}, root=str(folder / "data"))
+    config = read_config(config_file, {"work_dir": str(folder)}, root=str(folder.resolve() / "data"))
     shape = config["model"]["shape"]
     print(f"Generating {sum(_EVENTS.values())} synthetic storms in {folder / 'data'}.", flush=True)
     write_storms(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from openstl_llmdiff.checks import require_choice
 from openstl_llmdiff.errors import ConfigError
 
 MISSING = 255
@@ -37,8 +38,7 @@ class Scale:
     pixel_km: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.quantity, str) or self.quantity not in UNITS:
-            raise ConfigError(f"The scale's quantity is {self.quantity!r}; choose from {', '.join(UNITS)}.")
+        require_choice("The scale's quantity", self.quantity, UNITS)
         for name in ("minutes", "pixel_km"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:

@@ -11,12 +11,12 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from openstl_llmdiff.checks import require_choice, require_count
 from openstl_llmdiff.data.catalog import Catalog
-from openstl_llmdiff.data.checks import require_whole
 from openstl_llmdiff.data.split import RULE, SPLITS
 from openstl_llmdiff.data.vil_file import VILFile, find_file
 from openstl_llmdiff.data.windows import Window, random_symmetry
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.errors import DataError
 
 
 class Sample(TypedDict):
@@ -65,12 +65,10 @@ class SEVIRDataset(Dataset[Sample]):
         allow_partial: bool = False,
         split_by: str = "date",
     ) -> None:
-        if split not in SPLITS:
-            raise ConfigError(f"split is {split!r}; choose from {', '.join(SPLITS)}.")
-        if split_by not in ("date", "folder"):
-            raise ConfigError(f"split_by is {split_by!r}; choose from date, folder.")
+        require_choice("split", split, SPLITS)
+        require_choice("split_by", split_by, ("date", "folder"))
         if subset is not None:
-            require_whole(1, subset=subset)
+            require_count("subset", subset)
         self.window = Window(observed, predicted, stride, frame_step, pool)
         self.augment = augment
 

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import torch
 
-from openstl_llmdiff.data.checks import require_whole
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.data.scale import Scale
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.data.storms import simulate_storms
@@ -42,8 +42,10 @@ def write_storms(
     Storms from an earlier call are replaced; any other catalog or data in the way is an error.
     """
     height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    require_whole(1, frames=frames, height=height, width=width)
-    require_whole(0, seed=seed, **{f"events[{split!r}]": count for split, count in events.items()})
+    for name, value in {"frames": frames, "height": height, "width": width}.items():
+        require_count(name, value)
+    for name, value in {"seed": seed, **{f"events[{split!r}]": n for split, n in events.items()}}.items():
+        require_count(name, value, least=0)
     if not set(events) <= set(SPLITS) or not any(events.values()):
         raise ConfigError(f"events is {events!r}; give a number of storms for any of {', '.join(SPLITS)}.")
     minutes = Scale("vil", minutes, pixel_km=1).minutes

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.data.checks import require_whole
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.errors import DataError
 
 BAND_BYTES = 2**17  # Moving time to the front is over twice as fast in bands of rows that stay in the cache.
@@ -24,7 +24,8 @@ class Window:
     pool: int
 
     def __post_init__(self) -> None:
-        require_whole(1, **asdict(self))
+        for name, value in asdict(self).items():
+            require_count(name, value)
 
     @property
     def span(self) -> int:

@@ -1,7 +1,5 @@
 """The checkpoint format: tensors and plain data only, written atomically and loaded strictly."""
 
-import pickle
-import struct
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -57,20 +55,15 @@ def write_checkpoint(
 def read_tensors(path: Path) -> dict[str, Any]:
     """The dict in a PyTorch file. Nothing in the file is run."""
     if not path.is_file():
-        raise CheckpointError(f"The checkpoint {path} does not exist.")
+        raise CheckpointError(
+            f"The checkpoint {path} {'is a folder' if path.is_dir() else 'does not exist'}."
+        )
     unreadable = CheckpointError(f"{path} is damaged, or is not a PyTorch file of tensors and plain data.")
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        EOFError,
-        LookupError,
-        OSError,
-        RuntimeError,
-        ValueError,
-        pickle.UnpicklingError,
-        struct.error,
-    ) as error:
-        raise unreadable from error
+    with path.open("rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # arbitrary bytes make the unpickler fail in arbitrary ways
+            raise unreadable from error
     if not isinstance(content, dict):
         raise unreadable
     return content

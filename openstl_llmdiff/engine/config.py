@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
@@ -27,6 +27,10 @@ TRAINING_KEYS = (
 
 _OTHER_KEYS = ("model", "stage1", "test_dataloader", "test_cfg", "test_evaluator", "visualizer", "work_dir")
 _KEYS = (*TRAINING_KEYS, *_OTHER_KEYS)
+_NOT_READ = (
+    *("activation_checkpointing", "auto_scale_lr", "compile", "default_hooks", "env_cfg", "load_from"),
+    *("log_processor", "model_wrapper_cfg", "resume", "stage2"),
+)
 
 
 def read_config(path: Path, overrides: Settings | None = None, **dataset_options: Any) -> dict[str, Any]:
@@ -59,7 +63,8 @@ def read_config(path: Path, overrides: Settings | None = None, **dataset_options
                 _make_absolute(dataset, "root")
     for llama in llama_sections(config["model"]):
         _make_absolute(llama, "source")
-    config.setdefault("work_dir", str(Path("work_dirs") / f"{path.resolve().parent.name}_{path.stem}"))
+    folder = config.get("work_dir") or f"work_dirs/{path.resolve().parent.name}_{path.stem}"
+    config["work_dir"] = str(Path(str(folder)).expanduser())
     return config
 
 
@@ -82,9 +87,11 @@ def _check_keys(config: dict[str, Any]) -> None:
     for key, value in config.items():
         # A config may define variables for its own use, but not a section that would be ignored.
         misspelt = difflib.get_close_matches(key, _KEYS, cutoff=0.85)
-        if misspelt or key in ("default_hooks", "env_cfg", "load_from", "resume"):
+        if misspelt or key in _NOT_READ:
             _refuse_unknown(key, _KEYS)
-        if key in (*LOADERS, "stage1") and not isinstance(value, dict | None):
+        if key in (*LOADERS, "optim_wrapper", "randomness", "stage1", "train_cfg") and not isinstance(
+            value, dict | None
+        ):
             raise ConfigError(f"The config's {key} must be a dict, not {value!r}.")
     for key in config.get("stage1") or {}:
         _refuse_unknown(key, (*TRAINING_KEYS, "load_from"), prefix="stage1.")
@@ -92,7 +99,7 @@ def _check_keys(config: dict[str, Any]) -> None:
 
 def _refuse_unknown(key: str, known: Collection[str], prefix: str = "") -> None:
     if key not in known:
-        close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+        close = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
         advice = f"did you mean {prefix}{close[0]}?" if close else f"the keys are {', '.join(known)}."
         raise ConfigError(f"{prefix}{key} is not a config key: {advice}")
 
@@ -110,12 +117,21 @@ def merged(base: Settings, changes: Settings) -> dict[str, Any]:
     return config.to_dict()
 
 
-def first_difference(ours: Any, theirs: Any, ignored: Collection[str], name: str = "") -> str | None:
-    """A phrase for the first value in which a stored config differs from ours, apart from `ignored` keys."""
+class Difference(NamedTuple):
+    key: str
+    ours: Any
+    theirs: Any
+
+    def __str__(self) -> str:
+        return f"its {self.key} is {self.theirs!r}, and the config's is {self.ours!r}"
+
+
+def first_difference(ours: Any, theirs: Any, ignored: Collection[str], name: str = "") -> Difference | None:
+    """The first value in which a stored config differs from ours, apart from `ignored` keys."""
     if isinstance(ours, list) and isinstance(theirs, list) and ours and isinstance(ours[0], Mapping):
         ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
     if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
-        return None if ours == theirs else f"its {name} is {theirs!r}, and the config's is {ours!r}"
+        return None if ours == theirs else Difference(name, ours, theirs)
     keys = [key for key in {"type": None, **ours, **theirs} if key not in ignored]
     found = (first_difference(ours.get(k), theirs.get(k), ignored, f"{name}.{k}".lstrip(".")) for k in keys)
     return next(filter(None, found), None)

@@ -10,10 +10,10 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import Tensor
 
+from openstl_llmdiff.checks import require_count, require_share
 from openstl_llmdiff.engine.loading import load_stage1
 from openstl_llmdiff.engine.loop import unwrapped
 from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.settings import require_count
 
 
 def _trained(runner: Runner) -> list[Tensor]:
@@ -22,13 +22,12 @@ def _trained(runner: Runner) -> list[Tensor]:
 
 @HOOKS.register_module()
 class WeightAverageHook(Hook):
-    """An exponential moving average of the trained weights, which stands in for them while validating."""
+    """An exponential moving average of the trained weights, which is validated and kept in their place."""
 
     priority = "HIGH"
 
     def __init__(self, decay: float = 0.999) -> None:
-        if not 0 <= decay < 1:
-            raise ConfigError(f"WeightAverageHook's decay must be from 0 up to 1, not {decay!r}.")
+        require_share("WeightAverageHook's decay", decay)
         self.decay = decay
         self.weights: list[Tensor] = []
         self.average: list[Tensor] = []
@@ -49,6 +48,9 @@ class WeightAverageHook(Hook):
     def after_val(self, runner: Runner) -> None:
         self._swap()
 
+    def after_train(self, runner: Runner) -> None:
+        torch._foreach_copy_(self.weights, self.average)
+
     def _swap(self) -> None:
         for index, weight in enumerate(self.weights):
             average, self.average[index] = self.average[index], weight.clone()
@@ -68,8 +70,10 @@ class BestWeightsHook(Hook):
     def __init__(self, score: str, patience: int | None = None) -> None:
         if patience is not None:
             require_count("BestWeightsHook's patience", patience)
-        if "csi" in score:
-            raise ConfigError(f"BestWeightsHook keeps the lowest score, which is not the best {score}.")
+        if "csi" in score or "/" not in score:
+            raise ConfigError(
+                f"BestWeightsHook needs a score to lower, such as 'forecast/mse', not {score!r}."
+            )
         self.score = score
         self.patience = patience
         self.best = {"score": math.inf, "epoch": 0}
@@ -93,13 +97,11 @@ class BestWeightsHook(Hook):
             runner.logger.info(f"Keeping the weights with {self.score} {self.best['score']:.5f}.")
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        checkpoint["best"] = {**self.best, "weights": self.weights}
+        checkpoint["best"] = {**self.best, "name": self.score, "weights": self.weights}
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if "best" in checkpoint:
-            self.best = dict(checkpoint["best"])
-            self.weights = checkpoint["best"]["weights"]
-            del self.best["weights"]
+        if (best := checkpoint.get("best", {})).get("name") == self.score:
+            self.best, self.weights = {"score": best["score"], "epoch": best["epoch"]}, best["weights"]
 
 
 @HOOKS.register_module()

@@ -16,9 +16,9 @@ from openstl_llmdiff.engine.checkpoint import (
     require_same_model,
 )
 from openstl_llmdiff.engine.config import llama_sections
+from openstl_llmdiff.engine.stages import stage1_settings
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.methods import Method
-from openstl_llmdiff.methods.llmdiff import SHARED_WITH_STAGE1
 from openstl_llmdiff.models import Earthformer
 from openstl_llmdiff.models.published import PUBLISHED_SHAPE, from_reference
 from openstl_llmdiff.settings import Settings, build
@@ -63,12 +63,6 @@ def load_earthformer(path: str | Path) -> Earthformer:
 
 def _load_reference(network: nn.Module, content: dict[str, Any], path: Path) -> None:
     load_strictly(network, from_reference(content.get("state_dict", content)), path)
-
-
-def stage1_settings(model: Settings) -> dict[str, Any]:
-    """The first stage of a model as a model of its own. A one-stage model is its own first stage."""
-    shared = {key: model[key] for key in SHARED_WITH_STAGE1 if key in model}
-    return {**model.get("stage1", model), **shared}
 
 
 def load_stage1(stage1: Any, path: Path, settings: Settings | None = None) -> None:

@@ -13,10 +13,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.engine.batches import BatchPlan, Draw, SeededDataset
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings, build, require_count, section
+from openstl_llmdiff.settings import Settings, build, section
 
 
 def unwrapped(runner: Runner) -> Any:
@@ -25,6 +26,8 @@ def unwrapped(runner: Runner) -> Any:
 
 class _RemainingBatches:
     """The loop's batch sampler. Its length is an epoch in updates, which is what schedulers ask for."""
+
+    sampler = None  # mmengine's DistSamplerSeedHook looks for one
 
     def __init__(self, loop: "UpdateLoop") -> None:
         self.loop = loop
@@ -69,12 +72,17 @@ class UpdateLoop(BaseLoop):
             self.max_iters = min(self.max_iters, max_iters)
         self.max_epochs = math.ceil(self.max_iters / self.plan.updates_per_epoch)
         self.val_interval = val_interval
-        self.iter = 0
+        self._iter = 0  # the name that mmengine's own resume sets
         self.stop_training = False
         with section("train_dataloader"):
             options.setdefault("pin_memory", torch.cuda.is_available())
             loader = DataLoader(SeededDataset(dataset), batch_sampler=_RemainingBatches(self), **options)
         super().__init__(runner, loader)
+
+    @property
+    def iter(self) -> int:
+        """The number of finished updates."""
+        return self._iter
 
     @property
     def epoch(self) -> int:
@@ -101,7 +109,7 @@ class UpdateLoop(BaseLoop):
             validates = last or (epoch_ends and (self.epoch + 1) % self.val_interval == 0)
             if epoch_ends:
                 runner.call_hook("after_train_epoch")
-            self.iter += 1
+            self._iter += 1
             if validates and runner.val_loop is not None:
                 runner.val_loop.run()
             runner.call_hook("after_update")
@@ -126,7 +134,7 @@ class UpdateLoop(BaseLoop):
         if not (total + nn.utils.get_total_norm(gradients)).isfinite():
             raise ConfigError(
                 f"The loss or its gradient is not finite at update {self.iter + 1}, so training stops "
-                "with its checkpoints intact: lower optim_wrapper.optimizer.lr."
+                "with its checkpoints intact: resume with a lower optim_wrapper.optimizer.lr."
             )
         optimiser.step()
         optimiser.zero_grad()

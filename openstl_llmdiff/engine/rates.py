@@ -7,6 +7,7 @@ from mmengine.optim import DefaultOptimWrapperConstructor, _ParamScheduler
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS
 from torch import nn
 
+from openstl_llmdiff.checks import require_share
 from openstl_llmdiff.errors import ConfigError
 
 
@@ -15,8 +16,7 @@ class WarmupCosineLR(_ParamScheduler):
     """Rises linearly over the share `warmup` of all updates, then falls along a cosine towards zero."""
 
     def __init__(self, optimizer: Any, end: int, warmup: float = 0.2, by_epoch: bool = False) -> None:
-        if not 0 <= warmup < 1:
-            raise ConfigError(f"param_scheduler.warmup is a share of the run from 0 up to 1, not {warmup!r}.")
+        require_share("param_scheduler.warmup", warmup)
         self.rise = int(warmup * end)
         super().__init__(optimizer, "lr", end=end, by_epoch=by_epoch)
 
@@ -37,6 +37,10 @@ class PositionRateConstructor(DefaultOptimWrapperConstructor):
     """
 
     def add_params(self, params: list[dict[str, Any]], module: nn.Module) -> None:
+        if list(self.paramwise_cfg) != ["position_lr_mult"]:
+            raise ConfigError(
+                "PositionRateConstructor's paramwise_cfg takes position_lr_mult and nothing else."
+            )
         positions: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for name, weight in module.named_parameters():

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from openstl_llmdiff.engine.checkpoint import load_strictly, load_weights, write_checkpoint
 from openstl_llmdiff.engine.loop import UpdateLoop
 from openstl_llmdiff.engine.progress import ProgressHook
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.errors import CheckpointError, ConfigError
 from openstl_llmdiff.methods import Method
 from openstl_llmdiff.settings import Settings, build, section
 
@@ -92,18 +92,19 @@ class NowcastRunner(Runner):
         if not isinstance(loop, UpdateLoop):
             raise ConfigError("train_cfg.type must be UpdateLoop, which is what can be resumed.")
         with section("optim_wrapper"):
+            if "accumulative_counts" in self.optim_wrapper:
+                raise ConfigError("Set train_cfg.total_batch in place of optim_wrapper.accumulative_counts.")
             self.optim_wrapper = self.build_optim_wrapper(self.optim_wrapper)
+            if self.optim_wrapper.clip_grad_kwargs:
+                self.optim_wrapper.clip_func([], **self.optim_wrapper.clip_grad_kwargs)
         if self.param_schedulers is not None:
             with section("param_scheduler"):
                 self.param_schedulers = self.build_param_scheduler(self.param_schedulers)
         with section("validation"):
             validation = self.val_loop
-        shape = self.method.shape
-        for dataset in [loop.dataloader.dataset.dataset] + (
-            [validation.dataloader.dataset] if validation else []
-        ):
-            sample = dataset[0]
-            shape.check(sample["observed"][None], sample["target"][None])
+        samples = [loop.dataloader.dataset[0, 0], *([validation.dataloader.dataset[0]] if validation else [])]
+        for sample in samples:
+            self.method.shape.check(sample["observed"][None], sample["target"][None])
 
     def save_model(self, path: Path) -> None:
         if is_main_process():
@@ -126,6 +127,8 @@ class NowcastRunner(Runner):
         write_checkpoint(path, self.method, self.config, best or weights, training)
 
     def restore_progress(self, checkpoint: Settings, path: Path) -> None:
+        if "training" not in checkpoint:
+            raise CheckpointError(f"{path} holds weights alone, so training cannot go on from it.")
         training, loop = checkpoint["training"], self.train_loop
         if training["samples"] != loop.plan.samples:
             raise ConfigError(
@@ -137,7 +140,7 @@ class NowcastRunner(Runner):
         self.optim_wrapper.load_state_dict(
             {**self.optim_wrapper.state_dict(), "state": training["optimiser"]}
         )
-        loop.iter, loop.stop_training = training["iter"], training["stopped"]
+        loop._iter, loop.stop_training = training["iter"], training["stopped"]
         # Replayed and not stored, so that the schedule also fits a run that has been made longer.
         with warnings.catch_warnings(action="ignore"):  # of steps without an optimiser step
             for scheduler in self.param_schedulers or []:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.data import to_codes
 from openstl_llmdiff.engine.checkpoint import load_weights, read_checkpoint, require_same_model
 from openstl_llmdiff.engine.loading import build_method
 from openstl_llmdiff.engine.runner import NowcastRunner
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.evaluation import draw_forecast
-from openstl_llmdiff.settings import Settings, require_count, section
+from openstl_llmdiff.settings import Settings, section
 
 _SHOWN_MEMBERS = 3
 

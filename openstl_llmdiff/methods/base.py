@@ -11,12 +11,13 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from llmdiff_kernels import resolve_backend
+from llmdiff_kernels import BACKENDS, resolve_backend
+from openstl_llmdiff.checks import require_choice
 from openstl_llmdiff.data import MISSING, Scale, to_codes, to_unit
 from openstl_llmdiff.errors import DataError
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models import CuboidAttention, Shape
-from openstl_llmdiff.settings import Settings, require_choice, section
+from openstl_llmdiff.settings import Settings, section
 
 
 class StackingPreprocessor(BaseDataPreprocessor):
@@ -33,7 +34,7 @@ class Method(BaseModel):
 
     def __init__(self, shape: Settings, scale: Settings, attention: str, precision: str) -> None:
         super().__init__(data_preprocessor=StackingPreprocessor(non_blocking=True))
-        require_choice("model.attention", attention, ("auto", "triton", "torch"))
+        require_choice("model.attention", attention, BACKENDS)
         require_choice("model.precision", precision, ("auto", "bf16", "fp32"))
         with section("model.shape"):
             self.shape = Shape(**shape)
@@ -127,7 +128,10 @@ class Method(BaseModel):
 def _as_codes(frames: ArrayLike) -> Tensor:
     if isinstance(frames, Tensor):
         frames = frames.detach().float().cpu()
-    codes = np.ma.asarray(frames, dtype=np.float32).filled(MISSING)
+    try:
+        codes = np.ma.asarray(frames, dtype=np.float32).filled(MISSING)
+    except (TypeError, ValueError) as error:
+        raise DataError("Frames must be one array of numbers, with every frame of the same size.") from error
     if codes.ndim != 3:
         raise DataError(f"Frames must have the axes (time, height, width), but their shape is {codes.shape}.")
     if not ((codes >= 0) & (codes <= MISSING)).all():

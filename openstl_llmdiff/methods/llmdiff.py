@@ -8,11 +8,12 @@ import torch
 from mmengine.registry import MODELS
 from torch import Tensor
 
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.methods.base import Method, masked_mse
 from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
 from openstl_llmdiff.methods.sampling import Sampling, sample
 from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings, build, require_count, section
+from openstl_llmdiff.settings import Settings, build, section
 
 SHARED_WITH_STAGE1 = ("shape", "scale", "attention", "precision")
 

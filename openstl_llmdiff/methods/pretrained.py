@@ -13,10 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.errors import CheckpointError
 from openstl_llmdiff.files import replacing
 from openstl_llmdiff.models import LlamaLayer
-from openstl_llmdiff.settings import require_count
 
 Fetch = Callable[[str], Path | None]
 """A file's name in the checkpoint -> its local path, or None if there is no such file."""
@@ -61,13 +61,15 @@ def _read_cached(path: Path, source: str, layer: int) -> LlamaLayer:
 
 def _download(source: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     try:
         return Path(hf_hub_download(source, name))
     except RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
+        if isinstance(error, LocalEntryNotFoundError) and name == "model.safetensors":
+            return None  # offline, the hub cannot say that a model is sharded; its shards may be cached
         raise CheckpointError(
             f"The LLaMA source '{source}' is no folder here, and the hub did not serve its {name} "
             f"({type(error).__name__}): check the name, the network and your access to the model."

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openstl_llmdiff.checks import require_choice, require_count
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
-from openstl_llmdiff.settings import require_choice, require_count
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from openstl_llmdiff.checks import require_count, require_share
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.models.attention import CrossAttention, Grid, SelfAttention
 from openstl_llmdiff.models.patterns import cross_pattern, self_pattern
@@ -25,7 +26,10 @@ class Levels:
     def __post_init__(self) -> None:
         if not self.widths or len(self.widths) != len(self.feed_forward):
             raise ConfigError("levels.widths and levels.feed_forward need one value for each level.")
-        if self.heads < 1 or any(width % self.heads for width in self.widths):
+        for size in (*self.widths, *self.feed_forward, self.heads):
+            require_count("Each of levels.widths, levels.feed_forward and levels.heads", size)
+        require_share("levels.dropout", self.dropout)
+        if any(width % self.heads for width in self.widths):
             raise ConfigError(f"levels.widths {list(self.widths)} do not divide into {self.heads} heads.")
 
     def __len__(self) -> int:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.models.blocks import Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.frames import ConvStack, PatchMerge
@@ -30,8 +31,8 @@ class Stem:
             raise ConfigError("stem.widths and stem.scales need one value for each stage.")
         if any(width < 4 or width % 4 for width in self.widths):
             raise ConfigError(f"stem.widths must be multiples of 4, not {list(self.widths)}.")
-        if min(self.convs, *self.scales) < 1:
-            raise ConfigError("stem.convs and stem.scales must be at least 1.")
+        for count in (self.convs, *self.scales):
+            require_count("Each of stem.convs and stem.scales", count)
 
 
 class Canvas:
@@ -58,6 +59,7 @@ class Encoder(nn.Module):
         self, shape: Shape, stem: Stem, levels: Levels, global_vectors: int, llama: LlamaLayer | None
     ) -> None:
         super().__init__()
+        require_count("global_vectors", global_vectors, least=0)
         self.canvas = Canvas(shape, stem, levels)
         grids = [(shape.observed, *grid) for grid in self.canvas.grids]
         merged = [*stem.widths[:-1], levels.widths[0]]

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.checks import require_count
+from openstl_llmdiff.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,7 @@ class Shape:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if not isinstance(value, int) or value < 1:
-                raise ConfigError(f"shape.{name} must be a positive whole number, not {value!r}.")
+            require_count(f"shape.{name}", value)
 
     def check(self, observed: Tensor, target: Tensor | None = None) -> None:
         """Refuse batches (B, T, C, H, W) of another shape."""

@@ -13,7 +13,8 @@ from openstl_llmdiff.engine.config import llama_sections
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def test_a_users_own_runner_trains_validates_and_tests(tiny_config, trained, storms, tmp_path):
+@pytest.mark.parametrize("loop", [{"by_epoch": True}, {"type": "UpdateLoop", "total_batch": 4}])
+def test_a_users_own_runner_trains_validates_and_tests(tiny_config, trained, storms, tmp_path, loop):
     def loader(split):
         dataset = {"type": "SEVIRDataset", "root": storms, "split": split, "observed": 3, "predicted": 2}
         return {"batch_size": 2, "sampler": {"type": "DefaultSampler"}, "dataset": dataset}
@@ -21,8 +22,8 @@ def test_a_users_own_runner_trains_validates_and_tests(tiny_config, trained, sto
     runner = Runner(
         model=read_config(tiny_config)["model"],
         work_dir=str(tmp_path),
-        train_dataloader=loader("train"),
-        train_cfg={"by_epoch": True, "max_epochs": 1},
+        train_dataloader={k: v for k, v in loader("train").items() if k != "sampler" or "by_epoch" in loop},
+        train_cfg={**loop, "max_epochs": 1},
         optim_wrapper={"optimizer": {"type": "AdamW", "lr": 1e-3}},
         val_dataloader=loader("val"),
         val_cfg={},

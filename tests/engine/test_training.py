@@ -94,14 +94,18 @@ def test_a_finished_run_is_left_alone_unless_it_is_made_longer(run, watch, train
     watch(lambda runner: seen.append((runner.label, runner.iter)))
     run()
     run(resume=True)
-    with pytest.raises(InputError, match=r"its optim_wrapper\.optimizer\.lr is .*another --work-dir"):
-        run({"optim_wrapper.optimizer.lr": 0.5}, resume=True)
-    for change in {"train_cfg.max_epochs": 3}, {"train_dataloader.dataset.root": "other"}:
+    longer = {"train_cfg.max_epochs": 3, "stage1.train_cfg.max_epochs": 2}
+    for change in {"randomness.seed": 1}, {"stage1.load_from": "better.pth"}:
+        with pytest.raises(InputError, match=r"another run: its .*; give another --work-dir"):
+            run(change, resume=True)
+    with pytest.raises(InputError, match=r"finished stage 1: .* stage1\.train_cfg\.max_epochs=2, or"):
+        run({"train_cfg.max_epochs": 3}, resume=True)
+    for change in longer, {"train_dataloader.dataset.root": "other"}:
         with pytest.raises(InputError, match=r"another run: .* continue it with --resume, or"):
             run(change)
     assert seen == []
     assert_same_weights(tmp_path / "model.pth", trained / "model.pth")
-    run({"train_cfg.max_epochs": 3}, resume=True)
+    run(longer, resume=True)
     assert seen == [("Stage 2", 7), ("Stage 2", 8), ("Stage 2", 9)]
 
 
@@ -189,6 +193,31 @@ def test_a_diverged_run_stops_before_it_saves(run, tmp_path):
     with pytest.raises(InputError, match=r"not finite at update \d"):
         run({"optim_wrapper.optimizer.lr": 1e20})
     assert list(tmp_path.glob("*.pth")) == []
+
+
+def test_a_run_that_diverged_resumes_with_a_lower_rate(run, watch):
+    def diverge(runner):
+        if runner.iter == 3 and runner.param_schedulers[0].base_values[0] == 0.01:
+            runner.method.network.out.bias.data.fill_(math.inf)
+
+    watch(diverge)
+    with pytest.raises(InputError, match="not finite at update 4"):
+        run({"optim_wrapper.optimizer.lr": 0.01})
+    result = run({"optim_wrapper.optimizer.lr": 0.001}, resume=True)
+    assert all(weight.isfinite().all() for weight in weights(result).values())
+
+
+def test_without_validation_the_average_is_kept(run, watch, tmp_path):
+    averages = []
+    watch(
+        lambda runner: averages.extend(hook.average[-1] for hook in runner.hooks if hasattr(hook, "average"))
+    )
+    kept = weights(run(dict.fromkeys(["val_dataloader", "val_cfg", "val_evaluator"])))[
+        "denoiser.from_tokens.bias"
+    ]
+    last = torch.load(tmp_path / "last.pth")["training"]["weights"]["denoiser.from_tokens.bias"]
+    assert torch.equal(kept, averages[-1])
+    assert not torch.equal(kept, last)
 
 
 def test_progress_is_a_model_that_forecasts(trained):

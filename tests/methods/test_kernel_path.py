@@ -32,7 +32,7 @@ def test_the_kernel_trains_and_forecasts_as_the_pytorch_path_does(make_model, mo
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton runs compiled here, not in its interpreter")
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with monkeypatch.context() as patch:
             patch.delattr(fused_op, "attend")
             gradients, forecast = step_and_forecast(
@@ -49,10 +49,30 @@ def test_the_kernel_trains_and_forecasts_as_the_pytorch_path_does(make_model, mo
 
 
 @pytest.mark.gpu
+def test_the_backends_agree_in_bf16(make_model):
+    settings = {**SMALL, **NO_DROPOUT, "precision": "bf16"}
+    results = [
+        step_and_forecast(make_model(attention=name, **settings).cuda()) for name in ("torch", "triton")
+    ]
+    gradients = [torch.cat([gradient.flatten() for gradient in found.values()]) for found, _ in results]
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+    assert np.linalg.norm(results[1][1] - results[0][1]) < 0.1 * np.linalg.norm(results[0][1])
+
+
+@pytest.mark.gpu
 def test_the_commands_train_resume_and_test_in_bf16_through_the_kernel(tiny_config, tmp_path, capsys):
     shared = [str(tiny_config), "--work-dir", str(tmp_path)]
     main(["train", *shared])
-    main(["train", *shared, "--resume", "--cfg-options", "train_cfg.max_epochs=3"])
+    main(
+        [
+            "train",
+            *shared,
+            "--resume",
+            "--cfg-options",
+            "train_cfg.max_epochs=3",
+            "stage1.train_cfg.max_epochs=2",
+        ]
+    )
     main(["test", *shared, "--ensemble", "--out", str(tmp_path / "scores.json")])
     assert "in bf16; cuboid attention: triton" in capsys.readouterr().out
     assert 0 < json.loads((tmp_path / "scores.json").read_text())["forecast"]["crps"] < 1

@@ -107,6 +107,19 @@ def test_a_hub_layer_is_fetched_once_and_a_damaged_copy_is_refused(hub, tmp_path
         read_llama_layer("tiny/llama", 3)
 
 
+def test_shards_in_the_hubs_cache_are_found_offline(save_llama, tiny_llama, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repository = tmp_path / "hub" / "models--tiny--sharded"
+    shutil.copytree(save_llama(max_shard_size="20KB"), repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("LLMDIFF_CACHE", str(tmp_path))
+    assert read_llama_layer("tiny/sharded", 1).sha256 == read_llama_layer(str(tiny_llama), 1).sha256
+
+
 @pytest.mark.parametrize(
     ("source", "layer", "message"),
     [

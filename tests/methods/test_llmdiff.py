@@ -101,6 +101,7 @@ def test_a_forecast_is_float32_codes_for_each_member(make_model):
         (np.zeros((3, 16, 17)), {}, "3 frames of 16 x 17"),
         (np.zeros((1, 3, 16, 16)), {}, r"axes \(time, height, width\)"),
         (np.full((3, 16, 16), np.nan), {}, "not NaN"),
+        ([np.zeros((16, 16)), np.zeros((16, 8))], {}, "every frame of the same size"),
         (np.full((3, 16, 16), 300), {}, "from 0 to 255"),
         (np.zeros((3, 16, 16)), {"members": 0}, "members must be a whole number of at least 1"),
     ],
