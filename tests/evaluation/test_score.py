@@ -43,10 +43,8 @@ def by_definition(ensemble, truth):
         csi_m=np.mean(csi),
         mse=np.mean((mean - y) ** 2) / 255**2,
         mae=np.mean(abs(mean - y)) / 255,
-        crps=scoringrules.crps_ensemble(y / 255, members / 255, estimator="nrg", backend="numpy").mean(),
-        crps_fair=scoringrules.crps_ensemble(
-            y / 255, members / 255, estimator="fair", backend="numpy"
-        ).mean(),
+        crps=scoringrules.crps_ensemble(y / 255, members / 255, estimator="nrg").mean(),
+        crps_fair=scoringrules.crps_ensemble(y / 255, members / 255, estimator="fair").mean(),
         spread_skill=np.sqrt((m + 1) / m * members.var(-1, ddof=1).mean() / np.mean((mean - y) ** 2)),
         spread_correlation=np.corrcoef(a[pairs], b[pairs])[0, 1],
     )
