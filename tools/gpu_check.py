@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import math
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,7 +17,7 @@ from openstl_llmdiff.benchmarks.attention_peers import COMPILED, SCHEDULES
 from openstl_llmdiff.benchmarks.report import Result, describe, plot
 
 ROOT = Path(__file__).resolve().parents[1]
-PART_SECONDS = 465  # so that a part ends within 8 minutes, with this program's own start
+PART_SECONDS = 455  # so that a part ends within 8 minutes, with this program's own start
 
 
 def plan_parts(folder: Path) -> dict[str, list[str]]:
@@ -33,7 +36,8 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
     cases = [case.name for case in all_cases()]
     # One case for each shape of tile is enough to judge the rule that picks a schedule.
     tiles = {
-        (c.width, max(c.cuboids.extent(c.grid)) > 16, c.global_vectors): c.name for c in reversed(all_cases())
+        (c.width, math.ceil(math.prod(c.cuboids.extent(c.grid)) / 16), c.global_vectors): c.name
+        for c in reversed(all_cases())
     }
     return {
         **tests("kernel", results, "-k", "not other_types"),
@@ -53,12 +57,16 @@ def run_part(arguments: list[str], log: Path, seconds: float = PART_SECONDS) -> 
     """Runs one part in a process of its own, so that no crash or CUDA error reaches the others."""
     start = time.monotonic()
     with log.open("w") as file:
+        process = subprocess.Popen([sys.executable, "-u", *arguments], cwd=ROOT, stdout=file, stderr=file)
         try:
-            command = [sys.executable, "-u", *arguments]
-            code = subprocess.run(command, cwd=ROOT, stdout=file, stderr=file, timeout=seconds).returncode
+            code = process.wait(seconds)
             outcome = "passed" if code == 0 else f"FAILED with exit status {code}"
         except subprocess.TimeoutExpired:
             outcome = "FAILED by running out of time"
+            process.send_signal(signal.SIGINT)  # pytest then still reports the failures so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
     return f"{outcome} after {time.monotonic() - start:.0f} s"
 
 

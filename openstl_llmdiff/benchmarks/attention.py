@@ -47,12 +47,9 @@ class Contender:
     def train(self) -> list[Tensor]:
         return self.gradients(self.call(True))
 
-    def evidence(self) -> list[Tensor]:
-        """The outputs and the inputs' gradients, without dropout."""
-        if self.name in COMPILED:  # gradients without dropout would be one more compilation
-            return self.infer()
-        outputs = self.call(False)
-        return [x.detach() for x in [*outputs, *self.gradients(outputs)[: len(self.inputs)]]]
+    def evidence(self, step: str) -> list[Tensor]:
+        """Without dropout: the outputs of the forward pass, or the inputs' gradients."""
+        return self.infer() if step == FORWARD else self.gradients(self.call(False))[: len(self.inputs)]
 
 
 @cache
@@ -98,36 +95,38 @@ def compare(case: Case, batch: int, peers: Sequence[str], options: Options, band
 
     results = []
     for level, (exact, contenders) in levels.items():
-        expected = exact.evidence()
-        trials = [Trial(contender, device) for contender in contenders]
+        expected = {step: exact.evidence(step) for step in (FORWARD, TRAINING)}
+        trials = [
+            Trial(contender, step, device)
+            for contender in contenders
+            for step in expected
+            if step == FORWARD or contender.name != PROJECTIONS
+        ]
         for trial in trials:
-            trial.attempt(partial(trial.check, expected, TOLERANCE[dtype]))
+            trial.attempt(partial(trial.check, expected[trial.step], TOLERANCE[dtype]))
         # On a CPU they take turns, since a call's time depends on what the one before left in the heap.
         rounds, calls = (1, repeats) if device.type == "cuda" else (repeats, 1)
         for trial in trials * rounds:
             trial.attempt(partial(trial.time, calls))
         for trial in trials:
             name, groups = trial.contender.name, all_cases().get(case, ())
-            if level == "operator" and not trial.failure:
-                moved = sum(x.nbytes for x in [*trial.contender.inputs, *trial.contender.infer()])
-                trial.figures[FORWARD]["copy_share"] = moved / trial.figures[FORWARD]["ms"] / 1e6 / bandwidth
-            for step, figures in trial.figures.items():
-                task, found = f"{level}, {step}, batch {batch}", {} if trial.failure else figures
-                results.append(
-                    Result(task, case.name, name, found, groups, trial.failure, name == PROJECTIONS)
-                )
+            if level == "operator" and trial.step == FORWARD and not trial.failure:
+                moved = sum(x.nbytes for x in trial.contender.inputs)
+                moved += expected[FORWARD][0].numel() * dtype.itemsize
+                trial.figures["copy_share"] = moved / trial.figures["ms"] / 1e6 / bandwidth
+            task = f"{level}, {trial.step}, batch {batch}"
+            results.append(
+                Result(task, case.name, name, trial.figures, groups, trial.failure, name == PROJECTIONS)
+            )
     return results
 
 
 class Trial:
-    """One contender's figures so far, or why it has none. Wrong results are not timed."""
+    """The figures of one contender's step so far, or why it has none. Wrong results are not timed."""
 
-    def __init__(self, contender: Contender, device: torch.device) -> None:
-        self.contender, self.device = contender, device
-        self.steps = {FORWARD: contender.infer}
-        if contender.name != PROJECTIONS:
-            self.steps[TRAINING] = contender.train
-        self.figures: dict[str, dict[str, float]] = {step: {} for step in self.steps}
+    def __init__(self, contender: Contender, step: str, device: torch.device) -> None:
+        self.contender, self.step, self.device = contender, step, device
+        self.figures: dict[str, float] = {}
         self.failure: str | None = None
 
     def attempt(self, work: Callable[[], None]) -> None:
@@ -138,25 +137,26 @@ class Trial:
                 work()
         except Exception as error:  # a peer can refuse a shape in many ways, and the others must go on
             first_line = str(error).strip().partition("\n")[0]
-            self.failure = f"{type(error).__name__}: {first_line}"
+            self.figures, self.failure = {}, f"{type(error).__name__}: {first_line}"
 
     def check(self, expected: list[Tensor], tolerance: float) -> None:
-        if self.contender.name == PROJECTIONS:
+        # A compiled peer's gradients without dropout would be one more compilation.
+        if self.contender.name == PROJECTIONS or (self.contender.name in COMPILED and self.step == TRAINING):
             return
-        pairs = zip(self.contender.evidence(), expected, strict=False)
+        pairs = zip(self.contender.evidence(self.step), expected, strict=True)
         error = torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).max().item()
         if not error <= tolerance:
-            self.failure = f"its relative error is {error:.1e}"
-        for figures in self.figures.values():
-            figures["error"] = error
-        if self.contender.weights:
-            self.figures[TRAINING]["saved_mb"] = saved_megabytes(partial(self.contender.call, True))
+            raise ArithmeticError(f"its relative error is {error:.1e}")
+        self.figures["error"] = error
+        if self.contender.weights and self.step == TRAINING:
+            self.figures["saved_mb"] = saved_megabytes(partial(self.contender.call, True))
 
     def time(self, calls: int) -> None:
-        for step, call in self.steps.items():
-            found = measure(call, self.device, calls)
-            if found["ms"] < self.figures[step].get("ms", math.inf):
-                self.figures[step] |= found
+        found = measure(
+            self.contender.infer if self.step == FORWARD else self.contender.train, self.device, calls
+        )
+        if found["ms"] < self.figures.get("ms", math.inf):
+            self.figures |= found
 
 
 def _operators(

@@ -68,7 +68,8 @@ class Case:
             shapes["global_values"] = (batch, self.global_vectors, *head)
         slots = (math.prod(self.cuboids.extent(grid)) for grid in (self.grid, self.key_grid))
         inputs = {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
-        return {**inputs, "bias": torch.randn(self.heads, *slots, device=device)}
+        # Rounded beforehand, since SDPA takes the bias in the type of q.
+        return {**inputs, "bias": torch.randn(self.heads, *slots, dtype=dtype, device=device).float()}
 
     def layer(self) -> CuboidAttention:
         if self.memory_frames:

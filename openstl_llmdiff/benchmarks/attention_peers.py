@@ -123,6 +123,9 @@ class Reordered:
                 logit = torch.where(key < keys, logit, scores[cuboid, head, query, (key - keys).clamp(min=0)])
             return logit
 
-        out = flex_attention(q, k, v, modify)
+        # Its default backward tiles, of 64 or 128 rows, would be mostly empty.
+        rows = 16 if max(q.shape[2], k.shape[2]) <= 16 else 32
+        tiles: Any = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), rows)
+        out = flex_attention(q, k, v, modify, kernel_options=tiles)
         assert isinstance(out, Tensor)
         return self._scatter(out)

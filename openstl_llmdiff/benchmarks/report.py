@@ -72,9 +72,10 @@ def summary(results: Sequence[Result]) -> list[Row]:
             },
         }
         means = {name: statistics.geometric_mean(found) for name, found in values.items() if found}
-        rows.append(
-            {"task": task, "group": group, "cases": len(cases), "worst": min(values["speed-up"]), **means}
-        )
+        row = {"task": task, "group": group, "cases": len(cases), "worst": min(values["speed-up"]), **means}
+        # A peer that failed might have been the fastest, so the speed-up must not stand without this.
+        failures = sum(bool(r.failure) for r in results if r.task == task and r.case in cases)
+        rows.append(row | {"failed peers": failures} if failures else row)
     return rows
 
 

@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
         plot(results, title, args.out.with_suffix(".png"))
     if any(result.failure and result.implementation == OURS for result in results):
         sys.exit("error: our implementation failed on the cases listed above.")
+    if untimed := {r.implementation for r in results} - {r.implementation for r in results if r.figures}:
+        sys.exit(f"error: {min(untimed)} failed on every case, so nothing was compared with it.")
 
 
 def _options(args: argparse.Namespace) -> Options:

@@ -28,9 +28,9 @@ def _cast_once(x: Tensor) -> Tensor:
 def _offset_rows(span: Grid, queries: Grid, keys: Grid, device: torch.device) -> Tensor:
     """The bias table's row for each pair of tokens in a cuboid: (Nq, Nk)."""
     with torch.inference_mode(False):  # the cached result must also serve training
-        q, k = (torch.cartesian_prod(*map(torch.arange, extent)) for extent in (queries, keys))
-        t, h, w = (q[:, None] - k[None] + torch.tensor(span) - 1).unbind(-1)
-        return ((t * (2 * span[1] - 1) + h) * (2 * span[2] - 1) + w).to(device)
+        q, k = (torch.cartesian_prod(*(torch.arange(n, device=device) for n in e)) for e in (queries, keys))
+        t, h, w = (q[:, None, axis] - k[None, :, axis] + span[axis] - 1 for axis in range(3))
+        return (t * (2 * span[1] - 1) + h) * (2 * span[2] - 1) + w
 
 
 class RelativeBias(nn.Module):

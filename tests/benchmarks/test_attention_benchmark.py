@@ -10,7 +10,7 @@ import torch
 from llmdiff_kernels import Cuboids
 from openstl_llmdiff.benchmarks import attention, attention_peers
 from openstl_llmdiff.benchmarks.attention_cases import Case, config_cases
-from openstl_llmdiff.benchmarks.report import Result, summary
+from openstl_llmdiff.benchmarks.report import Options, Result, summary
 from openstl_llmdiff.benchmarks.timing import saved_megabytes
 from openstl_llmdiff.cli import main
 
@@ -77,6 +77,16 @@ def test_wrong_results_are_reported_and_not_timed(small_cases, monkeypatch, tmp_
     assert {(r["implementation"], bool(r["figures"])) for r in results} == {("ours", False), ("sdpa", True)}
 
 
+def test_a_peer_that_cannot_train_keeps_its_forward_time(small_cases, monkeypatch):
+    sdpa = attention_peers.Reordered.sdpa
+    monkeypatch.setattr(attention_peers.Reordered, "sdpa", lambda *arguments: sdpa(*arguments).detach())
+    results = attention.compare(CASES[0], 1, ["sdpa"], Options(CPU), bandwidth=10)
+    assert [(bool(r.figures), bool(r.failure)) for r in results if r.implementation == "sdpa"] == [
+        (True, False),
+        (False, True),
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -98,7 +108,14 @@ def test_speed_up_is_the_geometric_mean_against_the_fastest_peer_of_each_case():
     results = [Result("t", case, n, {"ms": ms}, ["all"]) for case in times for n, ms in times[case].items()]
     results += [Result("t", "a", "floor", {"ms": 0.1}, floor=True), Result("t", "a", "z", failure="refused")]
     assert summary(results) == [
-        {"task": "t", "group": "all", "cases": 2, "speed-up": pytest.approx(2), "worst": 0.5}
+        {
+            "task": "t",
+            "group": "all",
+            "cases": 2,
+            "speed-up": pytest.approx(2),
+            "worst": 0.5,
+            "failed peers": 1,
+        }
     ]
 
 

@@ -187,7 +187,7 @@ def test_a_file_that_does_not_fit_is_refused(make_root, event, message):
     "option", [{"split": "dev"}, {"split_by": "id"}, {"stride": 0}, {"observed": 2.5}, {"subset": 0}]
 )
 def test_a_bad_option_is_refused_by_name(tmp_path, option):
-    with pytest.raises(ConfigError, match=f"^{next(iter(option))} is"):
+    with pytest.raises(ConfigError, match=f"^{next(iter(option))} (is|must be) "):
         SEVIRDataset(tmp_path, **{"split": "train"} | option)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from llmdiff_kernels import Cuboids, cuboid_attention, packed_cuboid_attention
@@ -55,6 +55,7 @@ def seeded(examples):
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # shrinking a failure would compile kernels for minutes
         suppress_health_check=unaffected,
     )
 
