@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from mmengine.dist import barrier
 from mmengine.logging import print_log
+from mmengine.registry import DATASETS
 
 from openstl_llmdiff.checks import require_count
 from openstl_llmdiff.engine.checkpoint import read_checkpoint
@@ -23,7 +24,7 @@ from openstl_llmdiff.engine.stages import (
 )
 from openstl_llmdiff.errors import CheckpointError, ConfigError
 from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings
+from openstl_llmdiff.settings import Settings, build, section
 
 
 def train(config: Settings, resume: bool = False) -> Path:
@@ -52,6 +53,8 @@ def train(config: Settings, resume: bool = False) -> Path:
     if progress:
         require_same_run(current, progress["config"], progress_file, resumed=True, resumable=True)
 
+    with section("train_dataloader"):  # absent data is named before gigabytes of LLaMA are downloaded
+        build(DATASETS, config["train_dataloader"]["dataset"], "train_dataloader.dataset")
     # Built first, so that a fault in stage 2 or in its LLaMA source shows before stage 1 has run for days.
     final = _runner(config, "Stage 2" if first else "Training", progress_file)
     if first and (current is first or not progress):

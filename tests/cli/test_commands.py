@@ -89,7 +89,11 @@ def test_a_one_stage_config_trains_and_tests_on_real_radar(test_data, tmp_path):
 @pytest.mark.parametrize(
     ("command", "options", "message"),
     [
-        ("train", "--data-root nowhere", "aws s3 sync --no-sign-request"),
+        (
+            "train",
+            "--data-root nowhere --cfg-options model.denoiser.llama.source=absent",
+            "aws s3 sync --no-sign-request",
+        ),
         ("train", "--cfg-options train_cgf.max_epochs=1", "did you mean train_cfg?"),
         ("train", "--cfg-options train_cfg.max_epoch=1", "max_epoch"),
         ("train", "--cfg-options train_cfg.max_epochs=many", "train_cfg.max_epochs must be a whole number"),
