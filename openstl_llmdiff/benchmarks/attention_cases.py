@@ -11,9 +11,10 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids
+from llmdiff_kernels.cuboids import Grid
 from openstl_llmdiff.benchmarks.reference import reference_module
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.models.attention import CrossAttention, CuboidAttention, Grid, SelfAttention, grid_of
+from openstl_llmdiff.models.attention import CrossAttention, CuboidAttention, SelfAttention, grid_of
 from openstl_llmdiff.models.denoiser import Denoiser
 from openstl_llmdiff.models.earthformer import Earthformer
 from openstl_llmdiff.models.patterns import self_pattern

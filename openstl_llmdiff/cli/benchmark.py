@@ -11,6 +11,7 @@ import torch
 
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result, describe, plot, summary
 from openstl_llmdiff.benchmarks.timing import describe_machine
+from openstl_llmdiff.cli.options import prepare_output
 from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.files import replacing
 
@@ -62,9 +63,6 @@ def _options(args: argparse.Namespace) -> Options:
         raise ConfigError("--batch and --repeats must be at least 1.")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("PyTorch sees no CUDA device. Use --device cpu.")
-    if args.out is not None:
-        if args.out.suffix.lower() != ".json" or args.out.is_dir():
-            raise ConfigError(f"{args.out} must name a .json file.")
-        args.out.parent.mkdir(parents=True, exist_ok=True)
+    prepare_output(args.out, ".json")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return Options(device, args.batch, args.peers, args.only, args.repeats)

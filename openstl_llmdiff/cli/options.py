@@ -1,4 +1,4 @@
-"""The options that `train` and `test` share."""
+"""Options that several commands share."""
 
 import argparse
 from pathlib import Path
@@ -33,6 +33,15 @@ def config_from(args: argparse.Namespace) -> dict[str, Any]:
     if args.data_root is not None:
         dataset_options["root"] = args.data_root
     return read_config(args.config, overrides, **dataset_options)
+
+
+def prepare_output(path: Path | None, suffix: str) -> None:
+    """Refuse a wrong name, and make the folder, before the work whose result goes there."""
+    if path is None:
+        return
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise ConfigError(f"{path} must name a {suffix} file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

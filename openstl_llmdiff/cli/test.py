@@ -8,10 +8,10 @@ from typing import Any
 
 from mmengine.dist import is_main_process
 
-from openstl_llmdiff.cli.options import add_config_arguments, config_from
+from openstl_llmdiff.cli.options import add_config_arguments, config_from, prepare_output
 from openstl_llmdiff.engine import Test
 from openstl_llmdiff.engine.distributed import process_group
-from openstl_llmdiff.errors import CheckpointError, ConfigError
+from openstl_llmdiff.errors import CheckpointError
 from openstl_llmdiff.files import replacing
 
 _ROWS = {
@@ -39,11 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = config_from(args)
-    for path, suffix in (args.out, ".json"), (args.figure, ".png"):
-        if path is not None:
-            if path.suffix.lower() != suffix or path.is_dir():
-                raise ConfigError(f"{path} must name a {suffix} file.")
-            path.parent.mkdir(parents=True, exist_ok=True)
+    prepare_output(args.out, ".json")
+    prepare_output(args.figure, ".png")
     checkpoint = args.checkpoint or Path(config["work_dir"]) / "model.pth"
     if not args.checkpoint and not checkpoint.exists():
         raise CheckpointError(

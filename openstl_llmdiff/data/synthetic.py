@@ -13,6 +13,7 @@ from openstl_llmdiff.data.scale import Scale
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.data.storms import simulate_storms
 from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.files import replacing
 
 MARK = "openstl-llmdiff synthetic storms"
 """In each file's attributes and each catalog row, so that a later call knows what it may replace."""
@@ -68,9 +69,8 @@ def write_storms(
                 rows.append(
                     [name, FILE_NAMES[split], index, "vil", time, offsets, MARK, width, height, low, high, 0]
                 )
-        with _unfinished(catalog).open("w", newline="", encoding="utf-8") as file:
+        with replacing(catalog) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([HEADER.split(","), *rows])
-        _unfinished(catalog).replace(catalog)
     except OSError as error:
         raise DataError(f"Storms cannot be written to {root} ({error}); choose another folder.") from error
 
@@ -80,8 +80,7 @@ def _write_file(path: Path, ids: list[str], frames: int, size: tuple[int, int], 
     generator = torch.Generator().manual_seed(seed)
     batch = max(1, BATCH_PIXELS // (frames * size[0] * size[1]))
     ranges = []
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(_unfinished(path), "w") as file:
+    with replacing(path) as draft, h5py.File(draft, "w") as file:
         file.attrs["source"] = MARK
         file["id"] = np.array(ids, dtype="S")
         vil = file.create_dataset("vil", (len(ids), *size, frames), dtype=np.uint8)
@@ -89,13 +88,7 @@ def _write_file(path: Path, ids: list[str], frames: int, size: tuple[int, int], 
             storms = simulate_storms(min(batch, len(ids) - first), frames, size, generator)
             vil[first : first + batch] = storms.permute(0, 2, 3, 1).contiguous().numpy()
             ranges += torch.stack([storms.amin((1, 2, 3)), storms.amax((1, 2, 3))], dim=1).tolist()
-    _unfinished(path).replace(path)
     return ranges
-
-
-def _unfinished(path: Path) -> Path:
-    """Where a file grows, so that an interrupted call leaves nothing that the next would refuse."""
-    return path.with_name(f".{path.name}.unfinished-storms")
 
 
 def _remove_earlier_storms(paths: list[Path]) -> None:

@@ -46,9 +46,8 @@ class NowcastRunner(Runner):
                     config["work_dir"],
                     launcher="pytorch" if is_distributed() else "none",
                     default_hooks=_UNUSED_HOOKS,
-                    env_cfg={
-                        "mp_cfg": {"mp_start_method": multiprocessing.get_start_method()}
-                    },  # not always fork
+                    # mmengine would force fork on the whole process.
+                    env_cfg={"mp_cfg": {"mp_start_method": multiprocessing.get_start_method()}},
                     visualizer=copy.deepcopy(config.get("visualizer")),
                     experiment_name=uuid.uuid4().hex,  # mmengine shares loggers among runs of one name
                     **copy.deepcopy(dict(sections)),
@@ -151,16 +150,15 @@ class NowcastRunner(Runner):
 
 
 class ProgressCheckpointHook(Hook):
-    """Saves a `NowcastRunner`'s progress after each epoch, at the end, and at least every `minutes`."""
+    """Saves a `NowcastRunner`'s progress after each epoch, at the end, and at least every 15 minutes."""
 
-    def __init__(self, path: Path, minutes: float = 15) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.minutes = minutes
         self.saved = time.monotonic()
 
     def after_update(self, runner: NowcastRunner) -> None:
         loop = runner.train_loop
-        overdue = time.monotonic() - self.saved >= 60 * self.minutes
+        overdue = time.monotonic() - self.saved >= 15 * 60
         if overdue or loop.finished or loop.iter % loop.plan.updates_per_epoch == 0:
             runner.save_progress(self.path)
             self.saved = time.monotonic()

@@ -23,8 +23,6 @@ _SHOWN_MEMBERS = 3
 class Test:
     """A checkpoint and the config's test data. `members` and `steps` default to the config's."""
 
-    __test__ = False  # not for pytest to collect
-
     def __init__(self, config: Settings, path: Path, members: int | None, steps: int | None = None) -> None:
         checkpoint = read_checkpoint(path)
         require_same_model(config["model"], checkpoint["config"]["model"], path)

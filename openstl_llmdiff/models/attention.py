@@ -9,8 +9,7 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids, packed_cuboid_attention
-
-Grid = tuple[int, int, int]
+from llmdiff_kernels.cuboids import Grid
 
 
 def grid_of(tokens: Tensor) -> Grid:

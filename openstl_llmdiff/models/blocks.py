@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from llmdiff_kernels.cuboids import Grid
 from openstl_llmdiff.checks import require_count, require_share
 from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.models.attention import CrossAttention, Grid, SelfAttention
+from openstl_llmdiff.models.attention import CrossAttention, SelfAttention
 from openstl_llmdiff.models.patterns import cross_pattern, self_pattern
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from openstl_llmdiff.models.attention import Grid
+from llmdiff_kernels.cuboids import Grid
 from openstl_llmdiff.models.blocks import CrossBlock, Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.encoder import Encoder, Stem
 from openstl_llmdiff.models.frames import (
