@@ -1,7 +1,39 @@
-"""Radar nowcasting with LLMDiff. Importing this registers its parts with mmengine."""
+"""Radar nowcasting with LLMDiff.
 
-from openstl_llmdiff.engine import load, load_earthformer
-from openstl_llmdiff.errors import InputError
-from openstl_llmdiff.evaluation import score
+Importing this makes its types known to mmengine. Everything else, torch included, loads on first use.
+"""
 
-__all__ = ["InputError", "load", "load_earthformer", "score"]
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from openstl_llmdiff import registry
+from openstl_llmdiff.core.errors import InputError
+from openstl_llmdiff.core.version import __version__
+
+if TYPE_CHECKING:
+    from openstl_llmdiff.checkpoints.loading import load, load_earthformer
+    from openstl_llmdiff.evaluation.scoring import score
+
+_MODULE_OF = {
+    "load": "checkpoints.loading",
+    "load_earthformer": "checkpoints.loading",
+    "score": "evaluation.scoring",
+}
+
+__all__ = [
+    "InputError",
+    "__version__",
+    "load",
+    "load_earthformer",
+    "registry",
+    "score",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULE_OF:
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name.isidentifier() and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,13 +11,16 @@ ROOT = Path(__file__).parents[1]
 # A part may import from its own layer, if that makes no cycle, and from those below.
 LAYERS = [
     {"cli"},
-    {"benchmarks"},
+    {"benchmarks", "integrations"},
     {"__init__"},
-    {"engine", "integrations"},
-    {"methods", "evaluation", "data"},
-    {"files", "settings"},
-    {"models"},
-    {"checks", "errors", "seeds", "sorting"},
+    {"engine", "hindcast"},
+    {"inference", "reporting"},
+    {"checkpoints"},
+    {"methods"},
+    {"data", "evaluation", "products"},
+    {"models", "motion", "radar"},
+    {"core"},
+    {"registry"},
     {"llmdiff_kernels"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

@@ -20,7 +20,7 @@ from openstl_llmdiff.benchmarks.attention_peers import (
 )
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import copy_bandwidth, measure, saved_megabytes
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
 
 PEERS = ("reference", *OPERATOR_PEERS)
 PROJECTIONS = "projections alone"

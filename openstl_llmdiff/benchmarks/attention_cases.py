@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids
@@ -18,6 +17,7 @@ from openstl_llmdiff.models.denoiser import Denoiser
 from openstl_llmdiff.models.earthformer import Earthformer
 from openstl_llmdiff.models.patterns import self_pattern
 from openstl_llmdiff.models.published import from_reference
+from openstl_llmdiff.registry import MODELS
 
 
 @dataclass(frozen=True)

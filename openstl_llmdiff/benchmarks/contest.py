@@ -9,8 +9,8 @@ from torch import Tensor
 
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import Call, measure_wait
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.data.storms import simulate_storms
-from openstl_llmdiff.models import Shape
 
 SHAPES = {
     "SEVIR": Shape(13, 12, 384, 384),

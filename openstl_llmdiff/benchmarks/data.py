@@ -10,7 +10,8 @@ import torch
 from openstl_llmdiff.benchmarks.contest import SHAPES, chosen, contest, require_close
 from openstl_llmdiff.benchmarks.reference import reference_module
 from openstl_llmdiff.benchmarks.report import OURS, REFERENCE, Options, Result
-from openstl_llmdiff.data import SEVIRDataset, to_unit, write_storms
+from openstl_llmdiff.core.scale import to_unit
+from openstl_llmdiff.data import SEVIRDataset, write_storms
 
 EVENTS = 8
 STORED = {"SEVIR": (49, 12), "SEVIR-LR": (25, 6), "240x176": (33, 8)}  # An event's frames, and the stride.

@@ -11,7 +11,7 @@ from openstl_llmdiff.benchmarks.counting import count_work
 from openstl_llmdiff.benchmarks.methods import untrained
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import Call, copy_bandwidth, matrix_rate, measure_wait
-from openstl_llmdiff.models import Shape
+from openstl_llmdiff.core.shape import Shape
 
 MEMBERS = 10
 # The config's folder, and the task. The radar-mini model covers other grids with tiles.

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from openstl_llmdiff.engine.config import llama_sections, read_config, shipped_configs
-from openstl_llmdiff.engine.loading import build_method
+from openstl_llmdiff.checkpoints.loading import build_method
+from openstl_llmdiff.core.settings import llama_sections
+from openstl_llmdiff.engine.config import read_config, shipped_configs
 from openstl_llmdiff.methods import Method
 
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")

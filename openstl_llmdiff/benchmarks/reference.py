@@ -9,8 +9,9 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch import Tensor, nn
 
-from openstl_llmdiff.errors import InputError
-from openstl_llmdiff.models import Shape, Stem
+from openstl_llmdiff.core.errors import InputError
+from openstl_llmdiff.core.shape import Shape
+from openstl_llmdiff.models import Stem
 
 
 def reference_module(name: str) -> ModuleType:

@@ -10,7 +10,7 @@ from openstl_llmdiff.benchmarks.contest import SHAPES, chosen, contest, require_
 from openstl_llmdiff.benchmarks.reference import reference_module
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import Call
-from openstl_llmdiff.errors import InputError
+from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.evaluation import score, verify
 
 MEMBERS = 10

@@ -3,31 +3,34 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from openstl_llmdiff.cli import benchmark, check_data, demo, pack, predict, radar_mini, report, test, train
-from openstl_llmdiff.errors import InputError
+from openstl_llmdiff.core.errors import InputError
+from openstl_llmdiff.core.version import __version__
 
+# The summaries stand here so that `llmdiff --help` imports no command.
 _COMMANDS = {
-    "train": train,
-    "test": test,
-    "predict": predict,
-    "check-data": check_data,
-    "pack": pack,
-    "radar-mini": radar_mini,
-    "report": report,
-    "demo": demo,
-    "benchmark": benchmark,
+    "predict": "forecast from the latest radar frames",
+    "train": "train a config",
+    "test": "score a config's model on a split of its data",
+    "report": "compare results in tables and figures",
+    "check-data": "say what a config's data hold",
+    "pack": "pack a radar archive into one file for training",
+    "radar-mini": "build the radar-mini benchmark",
+    "demo": "train, score and forecast on synthetic storms",
+    "benchmark": "time the package against its peers",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="llmdiff", description="Radar nowcasting with LLMDiff.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    args = parser.parse_args(argv)
+    """Run a command. A fault in its input is printed as one sentence, and ends the program with status 1.
+
+    Args:
+        argv: The arguments after `llmdiff`. The default is the program's own.
+    """
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        _COMMANDS[args.command].run(args)
+        args.run(args)
     except (InputError, OSError) as error:
         # From a loader worker, the message comes at the end of that worker's traceback.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
@@ -36,3 +39,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="llmdiff", description="Radar nowcasting with LLMDiff.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name in argv[:1]:
+            module = import_module(f"{__name__}.{name.replace('-', '_')}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    return parser.parse_args(argv)

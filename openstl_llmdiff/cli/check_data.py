@@ -3,16 +3,16 @@
 import argparse
 from typing import Any
 
-from mmengine.registry import DATASETS
-
 from openstl_llmdiff.cli.options import add_config_arguments, config_from
-from openstl_llmdiff.data import ArchiveDataset, Scale, SEVIRDataset
+from openstl_llmdiff.core.errors import DataError, InputError
+from openstl_llmdiff.core.scale import Scale
+from openstl_llmdiff.core.settings import Settings, build, section
+from openstl_llmdiff.core.shape import Shape
+from openstl_llmdiff.data import ArchiveDataset, SEVIRDataset
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.data.survey import survey_archive, survey_sevir
-from openstl_llmdiff.errors import DataError, InputError
 from openstl_llmdiff.evaluation.protocols import THRESHOLDS
-from openstl_llmdiff.models import Shape
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import DATASETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from mmengine.config import DictAction
 
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.errors import ConfigError
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

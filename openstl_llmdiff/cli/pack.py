@@ -5,9 +5,9 @@ from pathlib import Path
 
 from openstl_llmdiff.cli.check_data import build_dataset
 from openstl_llmdiff.cli.options import add_config_arguments, config_from, prepare_output, refuse_inputs
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.data import ArchiveDataset
-from openstl_llmdiff.data.archive.writing import write_pack
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.products.netcdf import write_pack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from openstl_llmdiff.checkpoints.loading import load
 from openstl_llmdiff.cli.options import parse_override, prepare_output, refuse_inputs
-from openstl_llmdiff.data import MISSING
-from openstl_llmdiff.data.archive import Reading, find_files, open_radar
-from openstl_llmdiff.data.archive.latest import Observation, observe
-from openstl_llmdiff.data.archive.product import make_product, output_units
-from openstl_llmdiff.data.archive.times import parse_time
-from openstl_llmdiff.data.archive.writing import write_product
-from openstl_llmdiff.data.scale import decode
-from openstl_llmdiff.data.units import QUANTITIES
-from openstl_llmdiff.engine import load
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.scale import MISSING, decode
+from openstl_llmdiff.core.units import QUANTITIES
 from openstl_llmdiff.evaluation.animation import animate_forecast
+from openstl_llmdiff.products.dataset import make_product, output_units
+from openstl_llmdiff.products.netcdf import write_product
+from openstl_llmdiff.radar.latest import Observation, observe
+from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.times import parse_time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from openstl_llmdiff.evaluation.report import Run, read_run, write_report
-from openstl_llmdiff.evaluation.report.page import PRODUCT_CHOICES
+from openstl_llmdiff.reporting import Run, read_run, write_report
+from openstl_llmdiff.reporting.page import PRODUCT_CHOICES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 """Radar sequences on disk, and the scale that their codes stand for."""
 
-from openstl_llmdiff.data.archive import ArchiveDataset, forecast_xarray, is_xarray
+from openstl_llmdiff.core.scale import MISSING, Scale, to_codes, to_unit
+from openstl_llmdiff.data.archive import ArchiveDataset
 from openstl_llmdiff.data.export import OpenSTLExportDataset
-from openstl_llmdiff.data.scale import MISSING, Scale, to_codes, to_unit
 from openstl_llmdiff.data.sevir import SEVIRDataset
 from openstl_llmdiff.data.synthetic import write_storms
 
@@ -12,8 +12,6 @@ __all__ = [
     "OpenSTLExportDataset",
     "SEVIRDataset",
     "Scale",
-    "forecast_xarray",
-    "is_xarray",
     "to_codes",
     "to_unit",
     "write_storms",

@@ -8,8 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data.split import CUTS, split_of
-from openstl_llmdiff.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,22 +5,20 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
-from mmengine.registry import DATASETS
 from torch.utils.data import Dataset
 
-from openstl_llmdiff.checks import require_choice, require_count
-from openstl_llmdiff.data.archive.radar import readable
-from openstl_llmdiff.data.scale import MISSING
+from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.scale import MISSING
 from openstl_llmdiff.data.sevir import Sample
 from openstl_llmdiff.data.split import SPLITS, fixed_subset
 from openstl_llmdiff.data.windows import random_symmetry
-from openstl_llmdiff.errors import DataError
+from openstl_llmdiff.radar.frames import readable
 
 VAL_SHARE = 0.2
 """The export has no times. The standard validation months are about this share of its training file."""
 
 
-@DATASETS.register_module()
 class OpenSTLExportDataset(Dataset[Sample]):
     """The `IN` and `OUT` arrays (N, H, W, T) of `root/vil_training.h5` and `root/vil_testing.h5`.
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from openstl_llmdiff.data.archive import Reading, find_files, open_radar
-from openstl_llmdiff.data.archive.conversion import Conversion, round_codes
-from openstl_llmdiff.data.archive.dataset import RAINY
-from openstl_llmdiff.data.archive.times import after, locate, show
-from openstl_llmdiff.data.scale import MISSING, Scale, decode, encode
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.scale import MISSING, Scale, decode, encode
+from openstl_llmdiff.data.archive import RAINY
 from openstl_llmdiff.data.split import SPLITS
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.radar.conversion import Conversion, round_codes
+from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.times import after, locate, show
 
 SCALE = Scale("rain_rate", minutes=10, pixel_km=2)
 SIZE, OBSERVED, FRAMES, RAINY_SHARE = 64, 4, 8, 0.08

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from mmengine.logging import print_log
-from mmengine.registry import DATASETS
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from openstl_llmdiff.checks import require_choice, require_count
+from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data.catalog import Catalog
 from openstl_llmdiff.data.split import RULE, SPLITS, fixed_subset
 from openstl_llmdiff.data.vil_file import VILFile, find_file
 from openstl_llmdiff.data.windows import Window, random_symmetry
-from openstl_llmdiff.errors import DataError
 
 
 class Sample(TypedDict):
@@ -34,7 +33,6 @@ class _Location(NamedTuple):
     start: int
 
 
-@DATASETS.register_module()
 class SEVIRDataset(Dataset[Sample]):
     """Windows of the VIL events under `root`, in order of event id and time.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from openstl_llmdiff.checks import require_count
+from openstl_llmdiff.core.checks import require_count
 
 if TYPE_CHECKING:
     import pandas as pd

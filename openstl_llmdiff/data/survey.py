@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from openstl_llmdiff.data.archive.dataset import RAINY, ArchiveDataset
-from openstl_llmdiff.data.archive.times import show, usual_step
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.scale import MISSING
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.data.archive import RAINY, ArchiveDataset
 from openstl_llmdiff.data.catalog import Catalog
-from openstl_llmdiff.data.scale import MISSING
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.data.vil_file import find_file
-from openstl_llmdiff.errors import DataError
-from openstl_llmdiff.settings import Settings
+from openstl_llmdiff.radar.times import show, usual_step
 
 
 def survey_archive(dataset: ArchiveDataset) -> Iterator[str]:

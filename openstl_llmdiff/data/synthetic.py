@@ -8,12 +8,12 @@ import h5py
 import numpy as np
 import torch
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.data.scale import Scale
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.files import replacing
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.data.storms import simulate_storms
-from openstl_llmdiff.errors import ConfigError, DataError
-from openstl_llmdiff.files import replacing
 
 MARK = "openstl-llmdiff synthetic storms"
 """In each file's attributes and each catalog row, so that a later call knows what it may replace."""

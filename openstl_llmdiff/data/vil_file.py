@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from openstl_llmdiff.errors import DataError
+from openstl_llmdiff.core.errors import DataError
 
 
 def find_file(root: Path, name: str) -> Path | None:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.errors import DataError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import DataError
 
 BAND_BYTES = 2**17  # Moving time to the front is over twice as fast in bands of rows that stay in the cache.
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from openstl_llmdiff.seeds import derive_seed
+from openstl_llmdiff.core.seeds import derive_seed
 
 Draw = tuple[int, int]
 """A sample's index, and the seed of its augmentation."""

@@ -3,15 +3,15 @@
 import difflib
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmengine.config import Config
 
-from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.settings import Settings
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.settings import Settings, llama_sections
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 TRAINING_KEYS = (
@@ -125,34 +125,8 @@ def _refuse_unknown(key: str, known: Collection[str], prefix: str = "") -> None:
         raise ConfigError(f"{prefix}{key} is not a config key: {advice}")
 
 
-def llama_sections(model: Settings) -> Iterator[dict[str, Any]]:
-    for key, value in model.items():
-        if isinstance(value, dict):
-            yield from [value] if key == "llama" else llama_sections(value)
-
-
 def merged(base: Settings, changes: Settings) -> dict[str, Any]:
     """`base` with `changes` merged in at every depth, as one config inherits from another."""
     config = Config(dict(base))
     config.merge_from_dict(dict(changes))
     return config.to_dict()
-
-
-class Difference(NamedTuple):
-    key: str
-    ours: Any
-    theirs: Any
-
-    def __str__(self) -> str:
-        return f"its {self.key} is {self.theirs!r}, and the config's is {self.ours!r}"
-
-
-def first_difference(ours: Any, theirs: Any, ignored: Collection[str], name: str = "") -> Difference | None:
-    """The first value in which a stored config differs from ours, apart from `ignored` keys."""
-    if isinstance(ours, list) and isinstance(theirs, list) and ours and isinstance(ours[0], Mapping):
-        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
-    if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
-        return None if ours == theirs else Difference(name, ours, theirs)
-    keys = [key for key in {"type": None, **ours, **theirs} if key not in ignored]
-    found = (first_difference(ours.get(k), theirs.get(k), ignored, f"{name}.{k}".lstrip(".")) for k in keys)
-    return next(filter(None, found), None)

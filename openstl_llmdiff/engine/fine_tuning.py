@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from openstl_llmdiff.engine.checkpoint import (
+from openstl_llmdiff.checkpoints.format import (
     load_weights,
     read_checkpoint,
     require_same_model,
     trained_on_part,
 )
-from openstl_llmdiff.errors import CheckpointError
-from openstl_llmdiff.evaluation.results import file_hash
+from openstl_llmdiff.core.errors import CheckpointError
+from openstl_llmdiff.core.files import file_hash
+from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.methods import Method
-from openstl_llmdiff.settings import Settings
 
 _HASH = "load_from_sha256"
 

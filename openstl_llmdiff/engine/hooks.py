@@ -6,22 +6,20 @@ from typing import Any
 
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count, require_share
-from openstl_llmdiff.engine.checkpoint import set_weights, weights_of
-from openstl_llmdiff.engine.loading import load_stage1
+from openstl_llmdiff.checkpoints.format import set_weights, weights_of
+from openstl_llmdiff.checkpoints.loading import load_stage1
+from openstl_llmdiff.core.checks import require_count, require_share
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine.loop import unwrapped
-from openstl_llmdiff.errors import ConfigError
 
 
 def _trained(runner: Runner) -> list[Tensor]:
     return [weight.detach() for weight in runner.model.parameters() if weight.requires_grad]
 
 
-@HOOKS.register_module()
 class WeightAverageHook(Hook):
     """An exponential moving average of the trained weights, which is validated and kept in their place."""
 
@@ -64,7 +62,6 @@ class WeightAverageHook(Hook):
         self.average = checkpoint.get("average", [])
 
 
-@HOOKS.register_module()
 class BestWeightsHook(Hook):
     """Keeps the weights with the lowest validation `score`, and stops `patience` epochs after them."""
 
@@ -108,7 +105,6 @@ class BestWeightsHook(Hook):
                 runner.train_loop.stop_training = True
 
 
-@HOOKS.register_module()
 class LoadStage1Hook(Hook):
     """Gives a two-stage model its trained first stage, for runs on mmengine's own Runner."""
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from mmengine.dist import all_reduce, broadcast, get_dist_info
-from mmengine.registry import DATASETS, LOOPS
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from openstl_llmdiff.checks import require_count
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.seeds import derive_seed
+from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.engine.batches import BatchPlan, Draw, SeededDataset
 from openstl_llmdiff.engine.signals import shield_workers
-from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import DATASETS
 
 
 def unwrapped(runner: Runner) -> Any:
@@ -50,7 +50,6 @@ class _RemainingBatches:
         return self.loop.plan.updates_per_epoch
 
 
-@LOOPS.register_module()
 class UpdateLoop(BaseLoop):
     """Trains on `total_batch` samples an update, for `max_epochs` or, if that is fewer, `max_iters` updates.
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 _HEADLINE = ("mse", "crps", "csi_m", "spread_skill")
@@ -43,7 +42,6 @@ class _Pace:
         return f"{samples_per_step / max(seconds, 1e-9):.3g} samples/s, {left} left{_peak_memory()}"
 
 
-@HOOKS.register_module()
 class ProgressHook(Hook):
     """Logs an `UpdateLoop` or a test every `seconds`, and each validation's main scores."""
 

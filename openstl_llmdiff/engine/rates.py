@@ -4,14 +4,12 @@ import math
 from typing import Any
 
 from mmengine.optim import DefaultOptimWrapperConstructor, _ParamScheduler
-from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS
 from torch import nn
 
-from openstl_llmdiff.checks import require_share
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_share
+from openstl_llmdiff.core.errors import ConfigError
 
 
-@PARAM_SCHEDULERS.register_module()
 class WarmupCosineLR(_ParamScheduler):
     """Rises linearly over the share `warmup` of all updates, then falls along a cosine towards zero."""
 
@@ -28,7 +26,6 @@ class WarmupCosineLR(_ParamScheduler):
         return [peak * factor for peak in self.base_values]
 
 
-@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class PositionRateConstructor(DefaultOptimWrapperConstructor):
     """Trains position biases and frame embeddings at `paramwise_cfg["position_lr_mult"]` times the rate.
 

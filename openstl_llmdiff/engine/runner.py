@@ -12,26 +12,25 @@ import torch
 from mmengine.dist import is_distributed, is_main_process
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel
-from mmengine.registry import DATASETS
 from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from openstl_llmdiff.engine.checkpoint import (
+from openstl_llmdiff.checkpoints.format import (
     load_strictly,
     load_weights,
     trained_on_part,
     weights_of,
     write_checkpoint,
 )
-from openstl_llmdiff.engine.config import Difference
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.settings import Difference, Settings, build, section
 from openstl_llmdiff.engine.loop import UpdateLoop
 from openstl_llmdiff.engine.progress import ProgressHook
 from openstl_llmdiff.engine.signals import shield_workers
 from openstl_llmdiff.engine.stages import adjustment
-from openstl_llmdiff.errors import CheckpointError, ConfigError
 from openstl_llmdiff.methods import Method
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import DATASETS
 
 _UNUSED_HOOKS = dict.fromkeys(("runtime_info", "timer", "sampler_seed", "logger", "checkpoint"))
 

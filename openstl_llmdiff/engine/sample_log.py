@@ -8,7 +8,7 @@ from mmengine.dist import all_gather_object
 from mmengine.hooks import Hook
 from torch import Tensor
 
-from openstl_llmdiff.data import to_codes
+from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.evaluation import ensemble_mean
 
 

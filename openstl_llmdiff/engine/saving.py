@@ -10,8 +10,8 @@ import torch
 from mmengine.dist import all_reduce, barrier
 from mmengine.hooks import Hook
 
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine.signals import StopRequest
-from openstl_llmdiff.errors import ConfigError
 
 if TYPE_CHECKING:
     from openstl_llmdiff.engine.runner import NowcastRunner

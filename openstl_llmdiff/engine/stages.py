@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from openstl_llmdiff.engine.config import TRAINING_KEYS, Difference, first_difference, merged
-from openstl_llmdiff.errors import CheckpointError
-from openstl_llmdiff.methods.llmdiff import SHARED_WITH_STAGE1
-from openstl_llmdiff.settings import Settings
+from openstl_llmdiff.core.errors import CheckpointError
+from openstl_llmdiff.core.settings import Difference, Settings, first_difference
+from openstl_llmdiff.engine.config import TRAINING_KEYS, merged
+from openstl_llmdiff.methods.llmdiff import stage1_settings
 
 # These never make another run.
 _MACHINE = ("attention", "sampling", "batch_size", "num_workers", "persistent_workers", "pin_memory")
@@ -18,12 +18,6 @@ _ADJUSTED = (*_MOVED, "max_epochs", "max_iters", "val_interval", "lr", "score", 
 
 def supplied_stage1(config: Settings) -> str | None:
     return (config.get("stage1") or {}).get("load_from")
-
-
-def stage1_settings(model: Settings) -> dict[str, Any]:
-    """The first stage of a model as a model of its own. A one-stage model is its own first stage."""
-    shared = {key: model[key] for key in SHARED_WITH_STAGE1 if key in model}
-    return {**model.get("stage1", model), **shared}
 
 
 def stage1_config(config: Settings) -> dict[str, Any]:

@@ -10,24 +10,25 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from openstl_llmdiff.checks import require_choice, require_count
-from openstl_llmdiff.data import to_codes
-from openstl_llmdiff.engine.checkpoint import (
+from openstl_llmdiff.checkpoints.format import (
     load_weights,
     read_checkpoint,
     require_same_model,
     trained_on_part,
 )
-from openstl_llmdiff.engine.loading import build_method, weightless_method
+from openstl_llmdiff.checkpoints.loading import build_method, weightless_method
+from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.files import file_hash
+from openstl_llmdiff.core.scale import to_codes
+from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.engine.runner import NowcastRunner
 from openstl_llmdiff.engine.sample_log import SampleLog
-from openstl_llmdiff.errors import CheckpointError, ConfigError
 from openstl_llmdiff.evaluation import ThresholdMetric, VerificationMetric, draw_forecast
 from openstl_llmdiff.evaluation.protocols import find_protocol
-from openstl_llmdiff.evaluation.results import Result, file_hash
+from openstl_llmdiff.evaluation.results import Result
 from openstl_llmdiff.evaluation.totals import prefixed, under
 from openstl_llmdiff.methods import LLMDiff, Method
-from openstl_llmdiff.settings import Settings, section
 
 SPLITS = ("val", "test")
 _SHOWN_MEMBERS = 3

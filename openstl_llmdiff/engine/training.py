@@ -6,13 +6,15 @@ from pathlib import Path
 import torch
 from mmengine.dist import barrier, is_main_process
 from mmengine.logging import print_log
-from mmengine.registry import DATASETS
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.engine.checkpoint import read_checkpoint, weights_of, write_checkpoint
+from openstl_llmdiff.checkpoints.format import read_checkpoint, weights_of, write_checkpoint
+from openstl_llmdiff.checkpoints.loading import build_method, load_stage1, weightless_method
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.seeds import derive_seed
+from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.engine.config import TRAINING_KEYS
 from openstl_llmdiff.engine.fine_tuning import load_source, source_of, with_source_hash
-from openstl_llmdiff.engine.loading import build_method, load_stage1, weightless_method
 from openstl_llmdiff.engine.pictures import PictureHook
 from openstl_llmdiff.engine.runner import NowcastRunner
 from openstl_llmdiff.engine.saving import ProgressCheckpointHook
@@ -24,9 +26,7 @@ from openstl_llmdiff.engine.stages import (
     supplied_stage1,
 )
 from openstl_llmdiff.engine.work_dir import WorkDir
-from openstl_llmdiff.errors import CheckpointError, ConfigError
-from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import DATASETS
 
 
 def train(config: Settings, resume: bool = False) -> Path:

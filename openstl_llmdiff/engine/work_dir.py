@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.logging import print_log
 
-from openstl_llmdiff.engine.checkpoint import read_checkpoint
-from openstl_llmdiff.errors import CheckpointError, ConfigError
+from openstl_llmdiff.checkpoints.format import read_checkpoint
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 
 _LOCK_SECONDS = 10  # The loader workers of a killed job can hold its lock for five more.
 

@@ -8,13 +8,13 @@ from openstl_llmdiff.evaluation.metrics import (
     ThresholdMetric,
     VerificationMetric,
 )
-from openstl_llmdiff.evaluation.products import (
+from openstl_llmdiff.evaluation.scoring import score, verify
+from openstl_llmdiff.products.ensemble import (
     ensemble_mean,
     ensemble_quantile,
     exceedance_probability,
     probability_matched_mean,
 )
-from openstl_llmdiff.evaluation.scoring import score, verify
 
 __all__ = [
     "CRPSMetric",

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from openstl_llmdiff.evaluation.blocks import Block
-from openstl_llmdiff.evaluation.products import member_mean
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
+from openstl_llmdiff.products.ensemble import member_mean
 
 
 class CRPS(LeadAccumulator):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from openstl_llmdiff.data import MISSING, Scale
-from openstl_llmdiff.data.units import QUANTITIES
-from openstl_llmdiff.errors import DataError
-from openstl_llmdiff.files import replacing
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.files import replacing
+from openstl_llmdiff.core.scale import MISSING, Scale
+from openstl_llmdiff.core.units import QUANTITIES
 
 if TYPE_CHECKING:
     from matplotlib.cm import ScalarMappable

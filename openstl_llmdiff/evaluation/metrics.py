@@ -8,11 +8,10 @@ from typing import Any, ClassVar
 import torch
 from mmengine.dist import all_gather_object
 from mmengine.evaluator import BaseMetric
-from mmengine.registry import METRICS
 from torch import Tensor
 
-from openstl_llmdiff.data import Scale
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.evaluation.blocks import cut_blocks
 from openstl_llmdiff.evaluation.crps import CRPS
 from openstl_llmdiff.evaluation.csi import CSI
@@ -122,28 +121,24 @@ def _padded_ranks(counts: list[int], size: int) -> range:
     return range(ranks - (seen - size), ranks)
 
 
-@METRICS.register_module()
 class CSIMetric(StreamingMetric):
     """`csi_m` and `csi_16` ... `csi_219` of the ensemble mean."""
 
     accumulator = CSI
 
 
-@METRICS.register_module()
 class MSEMetric(StreamingMetric):
     """`mse` and `mae` of the ensemble mean; for an ensemble also `spread_skill` and `spread_correlation`."""
 
     accumulator = MeanError
 
 
-@METRICS.register_module()
 class CRPSMetric(StreamingMetric):
     """`crps` and `crps_fair`."""
 
     accumulator = CRPS
 
 
-@METRICS.register_module()
 class ThresholdMetric(StreamingMetric):
     """`csi_at_*`, `pod_at_*`, `sr_at_*`, `bias_at_*` and `brier_at_*`, at values in the units of `scale`."""
 
@@ -161,7 +156,6 @@ class ThresholdMetric(StreamingMetric):
         return ThresholdScores(self.protocol, self.codes)
 
 
-@METRICS.register_module()
 class VerificationMetric(StreamingMetric):
     """Every score, in one pass. After `evaluate`, `total` also has `curves()` and the totals by event."""
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from openstl_llmdiff.core.sorting import in_order
 from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.csi import csi_scores, csi_totals
 from openstl_llmdiff.evaluation.mean_error import error_scores, error_totals
-from openstl_llmdiff.evaluation.products import interpolate, match_intensities
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, prefixed, under
-from openstl_llmdiff.sorting import in_order
+from openstl_llmdiff.products.ensemble import interpolate, match_intensities
 
 PERCENTILES = (50, 60, 70, 80, 90)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_choice
+from openstl_llmdiff.core.checks import require_choice
 
 THRESHOLDS = (16, 74, 133, 160, 181, 219)
 

@@ -1,6 +1,5 @@
 """A test's result on disk: FILE.json for people and scripts, and FILE.details.npz for reports."""
 
-import hashlib
 import json
 import math
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from openstl_llmdiff.core.files import file_hash, replacing
 from openstl_llmdiff.evaluation.totals import Arrays
-from openstl_llmdiff.files import replacing
 
 
 @dataclass
@@ -33,11 +32,6 @@ class Result:
 
 def details_path(path: Path) -> Path:
     return path.with_suffix(".details.npz")
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _without_nan(value: Any) -> Any:

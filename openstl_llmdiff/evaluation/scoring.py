@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from openstl_llmdiff.errors import DataError
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.evaluation.blocks import cut_blocks
 from openstl_llmdiff.evaluation.protocols import find_protocol
 from openstl_llmdiff.evaluation.verification import FAMILIES, Verification

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.data import Scale
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.protocols import Protocol
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, defined_mean, ratios

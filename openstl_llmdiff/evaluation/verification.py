@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.calibration import Brier, Ranks
 from openstl_llmdiff.evaluation.crps import CRPS

@@ -10,17 +10,17 @@ import numpy as np
 from mmengine.logging import print_log
 from numpy.typing import NDArray
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.data.archive.grid import grid_of
-from openstl_llmdiff.data.archive.latest import observe
-from openstl_llmdiff.data.archive.product import linear_members
-from openstl_llmdiff.data.archive.radar import Frame, Radar, join
-from openstl_llmdiff.data.archive.reading import Reading
-from openstl_llmdiff.data.archive.services import stated_conversion
-from openstl_llmdiff.data.archive.times import after
-from openstl_llmdiff.data.scale import decode
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.scale import decode
 from openstl_llmdiff.methods import Method
+from openstl_llmdiff.products.dataset import linear_members
+from openstl_llmdiff.radar.frames import Frame, Radar, join
+from openstl_llmdiff.radar.grid import grid_of
+from openstl_llmdiff.radar.latest import observe
+from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.services import stated_conversion
+from openstl_llmdiff.radar.times import after
 
 
 def forecast(

@@ -13,13 +13,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from llmdiff_kernels import BACKENDS, resolve_backend
-from openstl_llmdiff.checks import require_choice
-from openstl_llmdiff.data import MISSING, Scale, forecast_xarray, is_xarray, to_unit
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.scale import MISSING, Scale, to_unit
+from openstl_llmdiff.core.settings import Settings, section
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.horizon import roll_out
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models import CuboidAttention, Shape
-from openstl_llmdiff.settings import Settings, section
+from openstl_llmdiff.models import CuboidAttention
+from openstl_llmdiff.products.dataset import forecast_xarray, is_xarray
 
 
 class StackingPreprocessor(BaseDataPreprocessor):

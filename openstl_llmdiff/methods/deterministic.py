@@ -4,17 +4,16 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.methods.base import Method, masked_mse
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models.tiles import Tiles
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import MODELS
 
 
-@MODELS.register_module("DeterministicNowcast")
 class Deterministic(Method):
     """`network` is any registered module from (B, observed, C, H, W) to (B, predicted, C, H, W).
 
@@ -50,7 +49,7 @@ class Deterministic(Method):
 def build_network(settings: Settings, shape: Settings) -> nn.Module:
     given: dict[str, Any] = {}
     with section("network"):
-        make = MODELS.module_dict.get(dict(settings).get("type"))
+        make = MODELS.find(dict(settings).get("type"))
         if make is not None and _takes_shape(make):
             given["shape"] = shape
     network = build(MODELS, settings, "network", **given)

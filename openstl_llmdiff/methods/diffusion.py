@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_choice
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.errors import ConfigError
 
 TRAIN_STEPS = 1000
 _BETA_SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}

@@ -2,25 +2,22 @@
 
 from collections.abc import Sequence
 
-from mmengine.registry import MODELS
 from torch import Tensor
 
+from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Method, Untrained
 from openstl_llmdiff.methods.deterministic import build_network, run_network
 from openstl_llmdiff.methods.objective import Objective
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
 from openstl_llmdiff.models.tiles import Tiles
-from openstl_llmdiff.settings import Settings, section
 
 
-@MODELS.register_module()
 class Extrapolation(Untrained):
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
         return {"forecast": Prior.of(observed, self.shape.predicted).advected.clamp(0, 1)[:, None]}
 
 
-@MODELS.register_module()
 class CorrectedExtrapolation(Method):
     """`network` sees the parts of the advected frames, and says how much of each to add at each pixel.
 

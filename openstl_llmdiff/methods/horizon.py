@@ -11,11 +11,11 @@ from mmengine.logging import print_log
 from numpy.typing import NDArray
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.data import to_codes
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.scale import to_codes
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models import Shape
 
 MOST_ROUNDS = 50
 MOST_VALUES = 2**33  # 32 GiB of float32

@@ -3,23 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 import torch
-from mmengine.registry import MODELS
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_choice, require_count
+from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.methods.base import Method, masked_mse
 from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
 from openstl_llmdiff.methods.sampling import SOLVERS, MemberNoise, Sampling, sample
 from openstl_llmdiff.models.tiles import Tiles
-from openstl_llmdiff.settings import Settings, build, section
+from openstl_llmdiff.registry import MODELS
 
 SHARED_WITH_STAGE1 = ("shape", "scale", "attention", "precision")
 
 
-@MODELS.register_module()
 class LLMDiff(Method):
     """Trains the denoiser only; `stage1` is a method that was trained before.
 
@@ -149,3 +148,9 @@ def _capped(sampling: Sampling, members: int = 4, steps: int = 10) -> Sampling:
     sampler = "paired" if sampling.sampler == "matched" else sampling.sampler
     members, steps = min(members, sampling.members), min(steps, sampling.steps)
     return replace(sampling, sampler=sampler, members=members, steps=steps)
+
+
+def stage1_settings(model: Settings) -> dict[str, Any]:
+    """The first stage of a model as a model of its own. A one-stage model is its own first stage."""
+    shared = {key: model[key] for key in SHARED_WITH_STAGE1 if key in model}
+    return {**model.get("stage1", model), **shared}

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from mmengine.registry import MODELS
-
+from openstl_llmdiff.core.settings import Settings, section
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.pretrained import read_llama_layer
-from openstl_llmdiff.models import Denoiser, Earthformer, Levels, LlamaLayer, Rainformer, Shape, Stem, UNet
-from openstl_llmdiff.settings import Settings, section
+from openstl_llmdiff.models import Denoiser, Earthformer, Levels, LlamaLayer, Rainformer, Stem, UNet
 
 
 def _llama(source: str, layer: int, shuffled: bool = False) -> LlamaLayer:
@@ -26,21 +25,17 @@ def _with_parts(settings: Settings) -> dict[str, Any]:
     return options
 
 
-@MODELS.register_module("Earthformer")
 def earthformer(shape: Settings, **settings: Any) -> Earthformer:
     return Earthformer(**_with_parts({"shape": shape, **settings}))
 
 
-@MODELS.register_module("CuboidDenoiser")
 def cuboid_denoiser(**settings: Any) -> Denoiser:
     return Denoiser(**_with_parts(settings))
 
 
-@MODELS.register_module("NowcastUNet")
 def unet(shape: Settings, **settings: Any) -> UNet:
     return UNet(Shape(**shape), **settings)
 
 
-@MODELS.register_module("Rainformer")
 def rainformer(shape: Settings, **settings: Any) -> Rainformer:
     return Rainformer(Shape(**shape), **settings)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count, require_share
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count, require_share
+from openstl_llmdiff.core.errors import ConfigError
 
 _MEAN_POOLED, _MAX_POOLED = 0.3, 0.7  # The weights of each pooled CRPS, against that of single pixels.
 _FALSE_ALARM = 0.25  # Its cost against a hit's gain. CSI is highest when this equals the CSI.

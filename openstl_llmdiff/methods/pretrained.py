@@ -14,9 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.errors import CheckpointError
-from openstl_llmdiff.files import replacing
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import CheckpointError
+from openstl_llmdiff.core.files import replacing
 from openstl_llmdiff.models import LlamaLayer
 
 Fetch = Callable[[str], Path | None]

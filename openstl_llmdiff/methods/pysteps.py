@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.registry import MODELS
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.data import to_codes
-from openstl_llmdiff.data.scale import decode, encode
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.scale import decode, encode, to_codes
+from openstl_llmdiff.core.seeds import derive_seed
+from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Untrained
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models.prior import HISTORY
-from openstl_llmdiff.seeds import derive_seed
-from openstl_llmdiff.settings import Settings, section
 
 _WET_DB, _DRY_DB = -10, -15
 _INFLOW = {"map_coordinates_mode": "nearest"}
@@ -62,7 +60,6 @@ class _Pysteps(Untrained):
         return {"forecast": torch.from_numpy(np.stack(forecasts)[:, :, :, None] / 255).to(observed)}
 
 
-@MODELS.register_module()
 class PystepsExtrapolation(_Pysteps):
     """Moves the codes themselves: in dB, the threshold would erase drizzle and the edges of the rain."""
 
@@ -71,7 +68,6 @@ class PystepsExtrapolation(_Pysteps):
         return extrapolate(codes[-1], flow, self.shape.predicted, extrap_kwargs=dict(_INFLOW))[None]
 
 
-@MODELS.register_module()
 class PystepsSTEPS(_Pysteps):
     """STEPS in dB, with nonparametric noise and the incremental mask.
 

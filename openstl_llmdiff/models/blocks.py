@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from llmdiff_kernels.cuboids import Grid
-from openstl_llmdiff.checks import require_count, require_share
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count, require_share
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.models.attention import CrossAttention, Dropout, SelfAttention
 from openstl_llmdiff.models.patterns import cross_pattern, self_pattern
 

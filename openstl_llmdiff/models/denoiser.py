@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmdiff_kernels.cuboids import Grid
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.blocks import CrossBlock, Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.encoder import Encoder, Stem
 from openstl_llmdiff.models.frames import (
@@ -21,7 +22,6 @@ from openstl_llmdiff.models.frames import (
 )
 from openstl_llmdiff.models.llama import LlamaLayer
 from openstl_llmdiff.models.norm import GroupNorm
-from openstl_llmdiff.models.shape import Shape
 
 PAPER_STEM = Stem(widths=(16, 32, 64), scales=(3, 2, 2))
 PAPER_LEVELS = Levels(widths=(256, 512), feed_forward=(1024, 1024))

@@ -5,11 +5,11 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.blocks import CrossBlock, Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.encoder import Encoder, Stem
 from openstl_llmdiff.models.frames import ConvStack, Upsample, frame_by_frame
 from openstl_llmdiff.models.llama import LlamaLayer
-from openstl_llmdiff.models.shape import Shape
 
 PUBLISHED_STEM = Stem(widths=(16, 64, 128), scales=(3, 2, 2))
 PUBLISHED_LEVELS = Levels(widths=(128, 256), feed_forward=(512, 1024))

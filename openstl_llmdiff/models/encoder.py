@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.blocks import Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.frames import ConvStack, PatchMerge, frame_by_frame
 from openstl_llmdiff.models.llama import LlamaBlock, LlamaLayer
-from openstl_llmdiff.models.shape import Shape
 
 
 @dataclass(frozen=True)

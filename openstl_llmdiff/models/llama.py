@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from openstl_llmdiff.errors import CheckpointError
+from openstl_llmdiff.core.errors import CheckpointError
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.models.motion import pixel_places, read_at
+from openstl_llmdiff.core.sorting import in_order
 from openstl_llmdiff.models.perturbation import deviations
-from openstl_llmdiff.sorting import in_order
+from openstl_llmdiff.motion.flow import pixel_places, read_at
 
 MEMBERS = range(4, 25)  # Fewer would be smooth quantiles and no longer weather, and more need no help.
 POINTS = 48

@@ -3,7 +3,7 @@
 import re
 
 from llmdiff_kernels import Cuboids
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
 
 _TIME = Cuboids((None, 1, 1))
 _SPACE = Cuboids((1, None, None))

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.models.motion import pixel_places, read_at
+from openstl_llmdiff.motion.flow import pixel_places, read_at
 
 SCALES = (0.6, 1.5, 4, 10)  # Deviations in pixels that part the noise into bands.
 SHIFT_SCALE = 8  # The deviation in pixels over which the displacement varies.

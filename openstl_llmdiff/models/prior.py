@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from openstl_llmdiff.models.motion import distance_outside, optical_flow, read_at, smooth, trace_back
+from openstl_llmdiff.motion.flow import distance_outside, optical_flow, read_at, smooth, trace_back
 
 HISTORY = 4  # The latest frames, which give the motion and the trend.
 BANDS = (1, 2, 4, 8, 20)  # Deviations in pixels that part the advected frame into scales.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from openstl_llmdiff.models.shape import Shape
+from openstl_llmdiff.core.shape import Shape
 
 PUBLISHED_SHAPE = Shape(observed=13, predicted=12, height=384, width=384)
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids, packed_cuboid_attention
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.attention import RelativeBias
 from openstl_llmdiff.models.blocks import FeedForward
-from openstl_llmdiff.models.shape import Shape
 from openstl_llmdiff.models.stacked import Stacking, conv_pair
 
 SCALES = (4, 2, 2, 2)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from openstl_llmdiff.models.shape import Shape
+from openstl_llmdiff.core.shape import Shape
 
 
 class Stacking:

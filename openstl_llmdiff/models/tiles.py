@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.models.shape import Shape
+from openstl_llmdiff.core.shape import Shape
 
 OVERLAP = 0.25  # The least share of a tile that its neighbour also covers.
 CPU_PIXELS = 2**16  # Pixels a frame that go through a network at once: more would leave the cache.

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.models.shape import Shape
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.stacked import Stacking, activation, conv_pair
 
 

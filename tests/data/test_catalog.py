@@ -2,8 +2,8 @@ from datetime import datetime
 
 import pytest
 
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data.catalog import Catalog
-from openstl_llmdiff.errors import DataError
 
 HEADER = "id,file_name,file_index,img_type,time_utc,data_max,pct_missing"
 EVENTS = [

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.data import Scale, to_codes, to_unit
-from openstl_llmdiff.errors import ConfigError
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

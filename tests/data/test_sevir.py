@@ -10,8 +10,8 @@ import torch
 from mmengine.registry import DATASETS
 from torch.utils.data import DataLoader
 
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.data import SEVIRDataset
-from openstl_llmdiff.errors import ConfigError, DataError
 
 TWO_FILES = [{"id": "B"}, {"id": "A"}, {"id": "C", "file_name": "vil/2017/b.h5"}]
 TEST_EVENT = {"id": "D", "file_name": "vil/2019/c.h5", "time_utc": "2019-08-01 12:00:00"}

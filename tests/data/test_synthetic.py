@@ -5,8 +5,8 @@ import h5py
 import numpy as np
 import pytest
 
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.data import SEVIRDataset, write_storms
-from openstl_llmdiff.errors import ConfigError, DataError
 
 
 def read(root, split):

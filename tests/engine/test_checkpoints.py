@@ -9,8 +9,8 @@ import torch
 from mmengine.registry import MODELS
 
 import openstl_llmdiff as ol
-from openstl_llmdiff.engine.checkpoint import write_checkpoint
-from openstl_llmdiff.errors import CheckpointError, InputError
+from openstl_llmdiff.checkpoints.format import write_checkpoint
+from openstl_llmdiff.core.errors import CheckpointError, InputError
 
 FRAMES = np.random.default_rng(0).integers(0, 255, (3, 16, 16))
 

@@ -8,8 +8,8 @@ import torch
 from mmengine.registry import MODELS
 
 import openstl_llmdiff as ol
+from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.engine import read_config, train
-from openstl_llmdiff.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

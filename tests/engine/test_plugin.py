@@ -8,8 +8,8 @@ import torch
 from mmengine.registry import MODELS
 from mmengine.runner import Runner
 
+from openstl_llmdiff.core.settings import llama_sections
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.engine.config import llama_sections
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.errors import ConfigError
 
 SEVIR = Path(__file__).parents[2] / "configs" / "sevir" / "llmdiff.py"
 

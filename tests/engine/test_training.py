@@ -12,13 +12,13 @@ from mmengine.registry import HOOKS
 from safetensors.torch import load_file
 
 import openstl_llmdiff as ol
+from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.data import Scale, SEVIRDataset
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config, train, work_dir
 from openstl_llmdiff.engine.batches import BatchPlan
 from openstl_llmdiff.engine.runner import NowcastRunner
 from openstl_llmdiff.engine.stages import stage1_config
-from openstl_llmdiff.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data import Scale
-from openstl_llmdiff.errors import DataError
 from openstl_llmdiff.evaluation import draw_forecast
 
 RAIN = Scale("rain_rate", 10, 2)

@@ -11,8 +11,8 @@ from mmengine.evaluator import Evaluator
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.data import SEVIRDataset, to_unit, write_storms
-from openstl_llmdiff.errors import ConfigError, DataError
 from openstl_llmdiff.evaluation import CRPSMetric, CSIMetric, MSEMetric, VerificationMetric, score
 
 METRICS = [{"type": name} for name in ("CSIMetric", "MSEMetric", "CRPSMetric")]

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data import SEVIRDataset
-from openstl_llmdiff.errors import DataError
 from openstl_llmdiff.evaluation import blocks, score
 
 THRESHOLDS = (16, 74, 133, 160, 181, 219)

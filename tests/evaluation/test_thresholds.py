@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.evaluation import ThresholdMetric
 
 SCALE = {"quantity": "rain_rate", "minutes": 10, "pixel_km": 2}

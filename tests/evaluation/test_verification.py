@@ -7,7 +7,7 @@ import scoringrules
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.evaluation import (
     MSEMetric,
     VerificationMetric,

@@ -7,10 +7,10 @@ import scoringrules
 import torch
 
 from openstl_llmdiff import load
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.data.storms import simulate_storms
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config, train
-from openstl_llmdiff.errors import ConfigError
 from openstl_llmdiff.methods.objective import Objective
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from openstl_llmdiff.errors import CheckpointError, InputError
+from openstl_llmdiff.core.errors import CheckpointError, InputError
 from openstl_llmdiff.methods.pretrained import read_llama_layer
 from openstl_llmdiff.models import FrozenLlama
 from openstl_llmdiff.models.llama import LlamaBlock

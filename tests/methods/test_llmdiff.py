@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from openstl_llmdiff.errors import InputError
+from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.methods.base import masked_mse
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.methods.diffusion import Diffusion
 from openstl_llmdiff.methods.sampling import MemberNoise, Sampling, sample
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from openstl_llmdiff.checkpoints.loading import build_method
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.engine.loading import build_method
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "radar_mini"
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from openstl_llmdiff.benchmarks.reference import reference_model, run_reference
-from openstl_llmdiff.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.models import Earthformer, Levels, Shape, Stem
 from openstl_llmdiff.models.frames import ConvStack, Upsample
 from openstl_llmdiff.models.norm import GroupNorm

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.integrations.openstl.values import ValueRange
 from openstl_llmdiff.methods import Deterministic, Method
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.settings import Settings, section
 
 _UNUSED_SCALE = {"quantity": "vil", "minutes": 5, "pixel_km": 1}
 """A method must be told what its codes stand for, though its loss and forecast never ask."""

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from openstl_llmdiff.data import SEVIRDataset, to_unit
+from openstl_llmdiff.core.scale import to_unit
+from openstl_llmdiff.data import SEVIRDataset
 
 
 class OpenSTLSEVIR(Dataset[tuple[Tensor, Tensor]]):

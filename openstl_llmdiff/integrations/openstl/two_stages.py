@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.engine.checkpoint import load_strictly, read_tensors
-from openstl_llmdiff.errors import CheckpointError, ConfigError
+from openstl_llmdiff.checkpoints.format import load_strictly, read_tensors
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.settings import section
 from openstl_llmdiff.integrations.openstl.adapter import EarthformerMethod, network_of, settings_for
 from openstl_llmdiff.methods import LLMDiff, Method
-from openstl_llmdiff.settings import section
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "denoiser": {"type": "CuboidDenoiser", "llama": {"source": "HuggingFaceTB/SmolLM2-135M", "layer": 15}},

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from openstl_llmdiff.errors import ConfigError, DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 
 
 class ValueRange(nn.Module):

@@ -3,8 +3,8 @@
 import importlib
 from typing import Any, Literal
 
-from openstl_llmdiff.errors import ConfigError
-from openstl_llmdiff.models import Shape
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.shape import Shape
 
 
 def import_openstl(part: Literal["methods", "models"]) -> Any:

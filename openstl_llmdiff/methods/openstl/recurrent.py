@@ -6,16 +6,15 @@ from types import SimpleNamespace
 
 import torch
 from einops import rearrange
-from mmengine.registry import MODELS
 from torch import Tensor
 
-from openstl_llmdiff.checks import require_count
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.base import masked_mse
 from openstl_llmdiff.methods.openstl.package import import_openstl, require_divisible
 from openstl_llmdiff.methods.openstl.teacher_forcing import Recurrent
-from openstl_llmdiff.models import Shape
 from openstl_llmdiff.models.frames import fold_patches, unfold_patches
-from openstl_llmdiff.settings import Settings
 
 
 def _options(shape: Shape, patch: int) -> SimpleNamespace:
@@ -59,17 +58,14 @@ class _StackedLSTM(Recurrent):
         return masked_mse(estimate, wanted, valid)
 
 
-@MODELS.register_module("OpenSTLConvLSTM")
 class ConvLSTM(_StackedLSTM):
     their_name = "ConvLSTM_Model"
 
 
-@MODELS.register_module("OpenSTLPredRNN")
 class PredRNN(_StackedLSTM):
     their_name = "PredRNN_Model"
 
 
-@MODELS.register_module("OpenSTLE3DLSTM")
 class E3DLSTM(_StackedLSTM):
     their_name = "E3DLSTM_Model"
 
@@ -79,7 +75,6 @@ class E3DLSTM(_StackedLSTM):
         return masked_mse(estimate, wanted, valid) + mae
 
 
-@MODELS.register_module("OpenSTLPhyDNet")
 class PhyDNet(Recurrent):
     """OpenSTL fixes its widths."""
 

@@ -1,16 +1,14 @@
 """OpenSTL's SimVP, whose loss is the mean squared error."""
 
 import torch
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from openstl_llmdiff.checks import require_count
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.openstl.package import import_openstl, require_divisible
-from openstl_llmdiff.models import Shape
-from openstl_llmdiff.settings import Settings
 
 
-@MODELS.register_module("OpenSTLSimVP")
 class SimVP(nn.Module):
     """(B, observed, C, H, W) -> (B, predicted, C, H, W), with the first SimVP's Inception translator.
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
-from openstl_llmdiff.checks import require_count
-from openstl_llmdiff.models import Shape
-from openstl_llmdiff.settings import Settings
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.core.shape import Shape
 
 
 class Recurrent(nn.Module):
@@ -42,7 +41,6 @@ class Recurrent(nn.Module):
         return self.error(self.next_frames(frames, self.teacher_forcing), frames[:, 1:], valid[:, 1:])
 
 
-@HOOKS.register_module()
 class TeacherForcingHook(Hook):
     """Lowers the teacher forcing of recurrent networks linearly from 1 to 0 over `updates` updates."""
 

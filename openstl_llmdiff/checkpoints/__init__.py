@@ -1,0 +1,1 @@
+"""Trained models in files: the format, its migration and the shipped weights."""

@@ -1,0 +1,1 @@
+"""How the air moves: optical flow, advection and correlated noise."""

@@ -1,0 +1,1 @@
+"""Files and xarrays to rain on a known grid. Nothing here needs torch."""

@@ -1,0 +1,55 @@
+"""What a user says about files that do not say it themselves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.units import QUANTITIES, Units, parse_units
+
+_EXAMPLES = "mm/h, mm, mm/5min, dBZ or kg/m2"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each field is an option of `llmdiff predict`, and a key of a dataset's `reading`."""
+
+    variable: str | None = None
+    units: str | None = None
+    zr: tuple[float, float] | None = None
+    pixel_km: float | None = None
+    minutes: float | None = None
+    start: str | None = None
+    time_format: str | None = None
+    importer: str | None = None
+    importer_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.zr is not None and len(self.zr) != 2:
+            raise ConfigError(f"zr is {self.zr!r}; give a and b of Z = a R^b.")
+        for name, values in {"pixel_km": [self.pixel_km], "minutes": [self.minutes], "zr": self.zr}.items():
+            for value in values or ():
+                if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                    raise ConfigError(f"{option(name)} has {value!r}; give a positive number.")
+
+    def units_of(self, source: object, stated: object = None, names: str = "", **known: Any) -> Units:
+        """The user's units, or else those that `source` states. `known` are further fields of `Units`."""
+        text = str(self.units or stated or "").strip()
+        if not text:
+            raise DataError(f"{source} has no units; give them with {option('units')}, such as {_EXAMPLES}.")
+        units = parse_units(text, "" if self.units else names)
+        if units is None:
+            raise DataError(
+                f"{source} has the units {text!r}, which are not those of {', '.join(QUANTITIES)}; "
+                f"give the right ones with {option('units')}, such as {_EXAMPLES}."
+            )
+        if self.zr is not None:
+            known["zr"] = (float(self.zr[0]), float(self.zr[1]))
+        return replace(units, **known)
+
+
+def option(name: str) -> str:
+    """How an error names a field of `Reading`."""
+    return f"--{name.replace('_', '-')} (reading.{name} in a config)"

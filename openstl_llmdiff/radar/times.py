@@ -1,0 +1,89 @@
+"""Time stamps in UTC: reading them from text, and finding frames by them."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.radar.reading import option
+
+Times = NDArray[np.datetime64]
+MINUTE = np.timedelta64(60, "s")
+JITTER = 0.05
+"""A frame may be early or late by this share of the model's time step."""
+
+_IN_NAME = re.compile(
+    r"(?<!\d)((?:19|20)\d\d)[-_]?(\d\d)[-_]?(\d\d)[-_T ]?(\d\d)[-_:]?(\d\d)[-_:]?(\d\d)?(?!\d)"
+)
+
+
+def parse_time(text: object, name: str) -> np.datetime64:
+    try:
+        return from_iso(text).astype("datetime64[s]")
+    except ValueError as error:
+        raise ConfigError(f"{name} is {text!r}; give a time like 2019-06-10T00:30.") from error
+
+
+def from_iso(value: object) -> np.datetime64:
+    """ISO 8601 text, or an object that prints as such, in UTC unless it has an offset."""
+    time = datetime.fromisoformat((value.decode() if isinstance(value, bytes) else str(value)).strip())
+    return np.datetime64(time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time, "us")
+
+
+def time_in_name(path: Path, pattern: str | None) -> np.datetime64 | None:
+    """The time that a file's name starts with by `pattern`, or else holds as year, month ... minute."""
+    try:
+        if pattern:
+            length = len(datetime(2000, 1, 1).strftime(pattern))
+            return np.datetime64(datetime.strptime(path.name[:length], pattern), "s")
+        if match := _IN_NAME.search(path.name):
+            return np.datetime64("{}-{}-{}T{}:{}:{}".format(*match.groups("00")))
+    except ValueError:
+        pass
+    return None
+
+
+def require_time_in_name(path: Path, pattern: str | None) -> np.datetime64:
+    if (time := time_in_name(path, pattern)) is None:
+        raise DataError(
+            f"The name of {path} has no time like {pattern or 201906100030}; "
+            f"say how it starts with {option('time_format')}, such as AQC%y%j%H%M."
+        )
+    return time
+
+
+def show(time: np.datetime64) -> str:
+    return str(time.astype("datetime64[s]")).replace("T", " ").removesuffix(":00")
+
+
+def after(start: np.datetime64 | Times, minutes: NDArray) -> Times:
+    return start + np.rint(minutes * 60).astype("timedelta64[s]")
+
+
+def usual_step(times: Times) -> float | None:
+    """The minutes between sorted times: the lower median, which gaps do not move."""
+    steps = np.diff(np.unique(times)) / MINUTE
+    return float(np.quantile(steps, 0.5, method="lower")) if len(steps) else None
+
+
+def locate(times: Times, wanted: Times, minutes: float) -> NDArray[np.intp]:
+    """The index of each wanted time in sorted `times`, or -1. `minutes` is the model's time step."""
+    later = np.searchsorted(times, wanted).clip(max=len(times) - 1)
+    earlier = (later - 1).clip(min=0)
+    nearest = np.where(abs(times[earlier] - wanted) < abs(times[later] - wanted), earlier, later)
+    return np.where(abs(times[nearest] - wanted) / MINUTE <= JITTER * minutes, nearest, -1)
+
+
+def require_step(times: Times, minutes: float, source: str) -> None:
+    """Refuse frames that cannot be thinned to one every `minutes`."""
+    step = usual_step(times)
+    if not step or (locate(times, after(times, np.array(minutes)), minutes) >= 0).any():
+        return  # Two frames are one model step apart, so any longer steps are gaps.
+    if abs(max(1, round(minutes / step)) * step - minutes) > JITTER * minutes:
+        raise DataError(
+            f"{source} has a time step of {step:g} minutes, and the model needs a frame every {minutes:g}; "
+            "use frames whose step divides that, or train a model for this step."
+        )

@@ -1,0 +1,115 @@
+"""The types that a config can name, in mmengine registries of the scope `openstl_llmdiff`.
+
+A type's module is imported when the type is first asked for, so a forecast never loads the training stack.
+mmengine looks for a scope's registries in `<scope>.registry`, which is why this file is not in `core`.
+"""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+import mmengine.registry as root
+from mmengine.registry import Registry
+
+SCOPE = "openstl_llmdiff"
+
+
+class LazyRegistry(Registry):
+    """A child of one of mmengine's root registries.
+
+    Our own names come first here. The root serves them too, unless another package has registered the name.
+
+    Args:
+        parent: The root registry.
+        types: For each name, its `module:attribute` within this package.
+    """
+
+    def __init__(self, parent: Registry, types: Mapping[str, str]) -> None:
+        super().__init__(parent.name, parent=parent, scope=SCOPE)
+        self.types = types
+        # An entry in the root would make a later package's registration of that name fail.
+        # So the root gets none, and is taught to fall back on us.
+        self._get_from_root = parent.get
+        parent.get = self._get_from_root_or_ours
+
+    def get(self, key: str) -> Any:
+        """mmengine's look-up, which as a last resort imports `key` as a dotted name."""
+        return self.find(key) or super().get(key)
+
+    def find(self, key: object) -> Any:
+        """The registered type named `key`, with or without its scope, or None. No other code is imported."""
+        if not isinstance(key, str):
+            return None
+        scope, name = self.split_scope_key(key)
+        if scope in (None, SCOPE):
+            return self._ours(name) or self.parent.module_dict.get(name)
+        if scope == self.parent.scope:
+            return self.parent.module_dict.get(name) or self._ours(name)
+        sibling = self.parent.children.get(scope)
+        return None if sibling is None else sibling.module_dict.get(name)
+
+    def _ours(self, name: str) -> Any:
+        if name in self.types:
+            return resolve_name(f"{SCOPE}.{self.types[name]}")
+        return self.module_dict.get(name)
+
+    def _get_from_root_or_ours(self, key: str) -> Any:
+        return self._get_from_root(key) or self.find(key)
+
+
+MODELS = LazyRegistry(
+    root.MODELS,
+    {
+        # Methods
+        "CorrectedExtrapolation": "methods.extrapolation:CorrectedExtrapolation",
+        "DeterministicNowcast": "methods.deterministic:Deterministic",
+        "Extrapolation": "methods.extrapolation:Extrapolation",
+        "FastLLMDiff": "methods.llmdiff_fast:FastLLMDiff",
+        "LLMDiff": "methods.llmdiff:LLMDiff",
+        "PystepsExtrapolation": "methods.pysteps:PystepsExtrapolation",
+        "PystepsSTEPS": "methods.pysteps:PystepsSTEPS",
+        # Networks
+        "CuboidDenoiser": "methods.networks:cuboid_denoiser",
+        "Earthformer": "methods.networks:earthformer",
+        "NowcastUNet": "methods.networks:unet",
+        "OpenSTLConvLSTM": "methods.openstl.recurrent:ConvLSTM",
+        "OpenSTLE3DLSTM": "methods.openstl.recurrent:E3DLSTM",
+        "OpenSTLPhyDNet": "methods.openstl.recurrent:PhyDNet",
+        "OpenSTLPredRNN": "methods.openstl.recurrent:PredRNN",
+        "OpenSTLSimVP": "methods.openstl.simvp:SimVP",
+        "Rainformer": "methods.networks:rainformer",
+    },
+)
+DATASETS = LazyRegistry(
+    root.DATASETS,
+    {
+        "ArchiveDataset": "data.archive:ArchiveDataset",
+        "OpenSTLExportDataset": "data.export:OpenSTLExportDataset",
+        "SEVIRDataset": "data.sevir:SEVIRDataset",
+    },
+)
+METRICS = LazyRegistry(
+    root.METRICS,
+    {
+        "CRPSMetric": "evaluation.metrics:CRPSMetric",
+        "CSIMetric": "evaluation.metrics:CSIMetric",
+        "MSEMetric": "evaluation.metrics:MSEMetric",
+        "ThresholdMetric": "evaluation.metrics:ThresholdMetric",
+        "VerificationMetric": "evaluation.metrics:VerificationMetric",
+    },
+)
+HOOKS = LazyRegistry(
+    root.HOOKS,
+    {
+        "BestWeightsHook": "engine.hooks:BestWeightsHook",
+        "LoadStage1Hook": "engine.hooks:LoadStage1Hook",
+        "ProgressHook": "engine.progress:ProgressHook",
+        "TeacherForcingHook": "methods.openstl.teacher_forcing:TeacherForcingHook",
+        "WeightAverageHook": "engine.hooks:WeightAverageHook",
+    },
+)
+LOOPS = LazyRegistry(root.LOOPS, {"UpdateLoop": "engine.loop:UpdateLoop"})
+PARAM_SCHEDULERS = LazyRegistry(root.PARAM_SCHEDULERS, {"WarmupCosineLR": "engine.rates:WarmupCosineLR"})
+OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(
+    root.OPTIM_WRAPPER_CONSTRUCTORS, {"PositionRateConstructor": "engine.rates:PositionRateConstructor"}
+)

@@ -1,0 +1,386 @@
+import csv
+import hashlib
+import io
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from mmengine.registry import DATASETS, MODELS
+
+from openstl_llmdiff.cli import main
+from openstl_llmdiff.cli.test import report
+from openstl_llmdiff.engine import read_config
+from openstl_llmdiff.engine.testing import _parts
+from openstl_llmdiff.evaluation import score
+from openstl_llmdiff.methods import Method
+from openstl_llmdiff.reporting import page, read_run
+from openstl_llmdiff.reporting.formats import Number, Table
+from openstl_llmdiff.reporting.intervals import interval, resample
+from openstl_llmdiff.reporting.tables import make_tables
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+IDS = ["fmi-a:0", "fmi-a:1", "fmi-b:0", "mrms-a:0", "mrms-b:0", "mrms-c:0"]
+FRAMES = torch.randint(230, (6, 4, 1, 16, 16), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+HOSTILE = r"_=$\x^$ | <b>&"
+
+CONFIG = """
+model = dict(
+    type="Lagged",
+    shape=dict(observed=2, predicted=2, height=16, width=16),
+    scale=dict(quantity="rain_rate", minutes=10, pixel_km=2),
+    lags=2,
+)
+test_dataloader = dict(batch_size=4, dataset=dict(type="Noise", subset=None, gain=1))
+val_dataloader = dict(batch_size=4, dataset=dict(type="Noise", subset=2))
+test_cfg = dict()
+test_evaluator = [dict(type="VerificationMetric")]
+"""
+
+
+class Lagged(Method):
+    """Has no weights. Its members are the last `lags` observed frames, however many are asked for."""
+
+    stochastic = True
+
+    def __init__(self, shape, scale, lags):
+        super().__init__(shape, scale, "auto", "auto")
+        self.lags = lags
+
+    def loss(self, observed, target, valid):
+        raise AssertionError("a test must not train")
+
+    def predict(self, observed, ids, sampling):
+        return {"forecast": observed[:, -self.lags :, None].expand(-1, -1, 2, -1, -1, -1)}
+
+
+class Noise(list):
+    def __init__(self, subset, gain=1):
+        pairs = list(zip(IDS, (FRAMES * gain).byte(), strict=True))[:subset]
+        super().__init__({"id": name, "observed": x[:2], "target": x[2:]} for name, x in pairs)
+
+
+def llmdiff(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """A folder of test results, by name."""
+    folder = tmp_path_factory.mktemp("results")
+    (folder / "lagged.py").write_text(CONFIG)
+    options = {
+        "two": "--ensemble 8",
+        "one": "--ensemble 8 --sample 3 --thresholds 10 --cfg-options model.lags=1",
+        "light": "--ensemble 8 --thresholds 2.5",
+        "flowcast": "--protocol flowcast",
+        "val": "--split val",
+        "weaker": "--cfg-options test_dataloader.dataset.gain=0.5",
+        "dry": "--cfg-options test_dataloader.dataset.gain=0 test_dataloader.dataset.subset=1",
+        "cheap": "--cfg-options test_evaluator.0.type=CSIMetric",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(MODELS.module_dict, "Lagged", Lagged)
+        patch.setitem(DATASETS.module_dict, "Noise", Noise)
+        for name, more in options.items():
+            out = folder / f"{name}.json"
+            llmdiff("test", folder / "lagged.py", "--work-dir", folder, "--out", out, *more.split())
+    return folder
+
+
+def by_hand(rows, lags, **options):
+    members = FRAMES[rows, 2 - lags : 2, None, 0].expand(-1, -1, 2, -1, -1)
+    return score(members, FRAMES[rows, 2:, 0], **options)
+
+
+def test_a_result_records_what_was_scored(results):
+    two, one, val, flowcast, cheap = (
+        json.loads((results / f"{name}.json").read_text())
+        for name in ("two", "one", "val", "flowcast", "cheap")
+    )
+    keys = ("samples", "members", "split", "partial", "checkpoint", "seed")
+    assert [two[key] for key in keys] == [6, 2, "test", False, None, 0]
+    assert two["samples_sha256"] == hashlib.sha256("\n".join(IDS).encode()).hexdigest()
+    assert (one["members"], one["example"], one["forecast"]) == (1, "mrms-a:0", one["persistence"])
+    assert (val["samples"], val["split"], val["partial"]) == (2, "val", True)
+    assert flowcast["forecast"]["crps"] == pytest.approx(by_hand(slice(6), 2, protocol="flowcast")["crps"])
+    assert cheap["forecast"]["csi_m"] == two["forecast"]["csi_m"]
+    assert {type(value) for value in two["forecast"].values()} <= {float, type(None)}
+
+
+def test_a_report_has_every_table_and_figure_and_keeps_names_as_text(results, tmp_path, monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    shutil.copy(results / "one.details.npz", tmp_path / "scores.details.npz")
+    shutil.copy(results / "one.json", tmp_path / "scores.json")
+    llmdiff("report", f"{HOSTILE}={results / 'two.json'}", tmp_path, "--out", tmp_path, "--product", "q70")
+
+    text = (tmp_path / "report.md").read_text()
+    links = re.findall(r"\]\((.+?)\)", text)
+    assert all((tmp_path / link).stat().st_size for link in links)
+    assert {"table2.tex", "figure6.png", "figure7.png", "reliability.png", "ranks.png", "spectrum.png"} < {
+        *links
+    }
+    assert "6 samples of 5 events, the test split" in text
+    assert "another --sample are left out" in text
+    assert r"\_=\$\\x^\$ \| \<b\>\&" in text
+    assert HOSTILE not in text
+    assert all(any(HOSTILE in x.get_text() for x in figure.findobj(Text)) for figure in figures)
+
+    persistence, two, one = rows_of(tmp_path / "table2.csv")
+    assert [row["Model"] for row in (persistence, two, one)] == ["Persistence", HOSTILE, tmp_path.name]
+    assert (two["Product"], one["Product"]) == ("Quantile 0.7", "Single forecast")
+    quantile = np.quantile(FRAMES[:, :2].numpy().astype(float), 0.7, 1, keepdims=True)
+    assert float(two["MSE (1e-3)"]) == pytest.approx(
+        1000 * np.mean((quantile - FRAMES[:, 2:].numpy()) ** 2) / 255**2, abs=1e-3
+    )
+    assert f"**{by_hand(slice(6), 2)['crps']:.4f}**" in (tmp_path / "table2.md").read_text()
+
+    fmi = by_hand(slice(3), 1)["crps"], by_hand(slice(3), 2)["crps"]
+    row = rows_of(tmp_path / "sources.csv")[1]
+    assert (row["Source"], row["Events"], row["CRPS"]) == ("fmi", "2", f"{fmi[1]:.4f}")
+    row = rows_of(tmp_path / "source_differences.csv")[0]
+    assert float(row["Difference"]) == pytest.approx(fmi[0] - fmi[1], abs=1e-5)
+    # A quarter of the resamples of two events hold either one twice, so these are the interval's ends.
+    ends = sorted(by_hand(rows, 1)["crps"] - by_hand(rows, 2)["crps"] for rows in ([0, 1], [2]))
+    assert [float(row["Low"]), float(row["High"])] == pytest.approx(ends, abs=1e-5)
+
+
+def test_equal_forecasts_differ_by_nothing_in_every_resample(results):
+    run = read_run(results / "one.json")
+    rows = make_tables([run, run.persistence()], run, "")["differences"].rows
+    assert {cell for row in rows for cell in row[3:]} == {Number("+0.00000"), Number("+0.0000")}
+
+
+def test_the_interval_of_a_mean_is_the_normal_one():
+    values = np.random.default_rng(1).normal(size=400)
+    means = values @ resample(np.ones(400, bool)) / 400
+    half = 1.96 * values.std() / 20
+    assert means[0] == pytest.approx(values.mean())
+    assert interval(means[1:]) == pytest.approx((means[0] - half, means[0] + half), abs=0.008)
+
+
+def test_one_dry_event_is_labelled_partial_and_gets_no_interval(results, tmp_path, monkeypatch):
+    monkeypatch.setattr(page.plots, "save_figure", lambda figure, path: None)
+    llmdiff("report", results / "dry.json", "--out", tmp_path)
+    assert "only part of the test split" in (tmp_path / "table2.tex").read_text()
+    assert rows_of(tmp_path / "table2.csv")[1]["CSI-M"] == "undefined"
+    assert {row["Low"] for row in rows_of(tmp_path / "differences.csv")} == {"undefined"}
+    assert "spectrum.png" not in (tmp_path / "report.md").read_text()
+
+
+def test_a_trained_model_is_recorded_and_has_its_row_in_the_ablation(tiny_config, trained, tmp_path, capsys):
+    weights, out = trained / "model.pth", tmp_path / "ours.json"
+    options = "--ensemble", "--split", "val", "--cfg-options", "randomness.seed=7", "model.sampling.seed=5"
+    llmdiff("test", tiny_config, weights, "--work-dir", tmp_path, "--out", out, *options)
+    assert "Probability-matched mean" in capsys.readouterr().out
+    run = read_run(out)
+    runs = make_tables([run], run, "")["runs"]
+    record = dict(zip(runs.header, runs.rows[0], strict=True))
+    assert (record["Sampling seed"], record["Training seed"]) == ("5", "0")  # the weights', not the config's
+    assert run.summary["checkpoint_sha256"] == hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert (run.summary["samples"], run.summary["partial"]) == (3, False)
+    (row,) = make_tables([run.persistence(), run], run, "")["table3"].rows
+    assert row[:4] == ["ours", "yes", "yes", "Ensemble mean"]
+
+
+def changed(run, name, **summary):
+    return replace(run, name=name, result=replace(run.result, summary=run.summary | summary))
+
+
+def test_a_report_names_the_runs_that_were_trained_on_a_partial_download(results):
+    run = read_run(results / "two.json")
+    older = changed(run, "older")
+    del older.summary["partial_training"]
+    assert "download" not in page._scope([run, older])
+    assert page._scope([run, changed(run, "cut", partial_training=True)]).endswith("partial download: cut.")
+
+
+def test_the_ablation_tells_the_shipped_configs_apart_or_leaves_them_out(results):
+    wanted = {
+        "earthformer": ["no", "no"],
+        "earthformer_diffusion": ["yes", "no"],
+        "earthformer_llama": ["no", "yes"],
+        "llmdiff": ["yes", "yes"],
+        "llmdiff_random": ["yes", "shuffled"],
+    }
+    run = read_run(results / "one.json")
+    runs = [
+        changed(run, name, parts=list(_parts(read_config(Path(f"radar_mini/{name}.py"))["model"])))
+        for name in (*wanted, "llmdiff_fast", "unet")
+    ]
+    assert {row[0]: row[1:3] for row in make_tables(runs, runs[0], "")["table3"].rows} == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "sampler", "noted"),
+    [("two", "matched", True), ("two", "independent", False), ("one", "matched", False)],
+)
+def test_paired_members_are_named_wherever_a_score_assumes_independence(
+    results, capsys, name, sampler, noted
+):
+    run = changed(read_run(results / f"{name}.json"), "fast", sampler=sampler)
+    report(run.result, None)
+    assert ("depend on each other" in capsys.readouterr().out) == noted
+    for table in make_tables([run.persistence(), run], run, "").values():
+        assumes = "Fair CRPS" in table.csv()
+        assert ("members of fast depend on each other" in table.caption) == (noted and assumes)
+
+
+def test_opposite_pairs_bias_the_fair_crps_and_the_spread_as_documented():
+    random = np.random.default_rng(0)
+    truth, members = random.normal(size=(1, 1, 400, 400)), random.normal(size=(1, 8, 1, 400, 400))
+    pairs = np.concatenate([members[:, :4], -members[:, :4]], 1)
+    independent, paired = (score(128 + 10 * x, 128 + 10 * truth) for x in (members, pairs))
+    assert paired["crps_fair"] / independent["crps_fair"] == pytest.approx(1 - (2**0.5 - 1) / 7, abs=0.005)
+    assert paired["spread_skill"] == pytest.approx((9 / 7) ** 0.5, abs=0.01)
+
+
+def test_text_is_escaped_in_each_format_and_numbers_are_not():
+    table = Table(
+        "", "100%", ["Model", "x"], [["=1+1", Number("-0.5", bold=True)], ["[a]\n\\b_&", Number("1")]]
+    )
+    assert table.csv() == "Model,x\n'=1+1,-0.5\n[a] \\b_&,1\n"
+    assert table.markdown().splitlines()[2:] == ["| =1+1 | **-0.5** |", r"| \[a\] \\b\_\& | 1 |"]
+    wanted = {r"\caption{100\%}", r"=1+1 & \textbf{$-$0.5} \\", r"{[}a{]} \textbackslash{}b\_\& & 1 \\"}
+    assert wanted < set(table.latex().splitlines())
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+@pytest.mark.parametrize(
+    "preamble", ["", pytest.param(r"\usepackage[T1]{fontenc}\twocolumn", marks=pytest.mark.slow)]
+)
+def test_latex_tables_compile_and_stay_on_the_page(results, tmp_path, preamble):
+    run = changed(read_run(results / "two.json"), r"[_%&#^~\{}<>|$]", sampler="matched")
+    names = "Me\u0301téo Łódź", "a--b λ=1", "*雷", "pysteps_extrapolation"
+    tables = make_tables([run, *(changed(run, name) for name in names)], run, "")
+    letters = [["".join(map(chr, range(start, start + 16)))] for start in range(32, 0x400, 16)]
+    body = "".join(table.latex() for table in (*tables.values(), Table("", "雷ą", ["Letters"], letters)))
+    (tmp_path / "all.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{graphicx}}{preamble}\begin{{document}}"
+        f"\n{body}\\end{{document}}",
+        encoding="utf-8",
+    )
+    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "all"], cwd=tmp_path, capture_output=True)
+    log = (tmp_path / "all.log").read_text(errors="replace")
+    assert not re.findall(r"^!.*|.*(?:Overfull|Float too large|Missing character).*", log, re.MULTILINE)
+    assert done.returncode == 0
+    if shutil.which("pdftotext") and not preamble:
+        text = subprocess.check_output(["pdftotext", "-layout", "all.pdf", "-"], cwd=tmp_path).decode()
+        assert all(part in text for part in ("a--b λ=1", "*[U+96F7]", "--cfg-options", "{}<>|"))
+        # Four runs, five scores and two sources make 40 rows, which take two floats.
+        assert len(re.findall(r"(?:fmi|mrms) .*\+0\.0+ +\+0\.0+ +\+0\.0+", text)) == 40
+        assert re.findall(r"Table (\d+): How each", text) == [str(len(tables))]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("two.json flowcast.json", "the same --protocol"),
+        ("two.json val.json", "different samples (6 of test and 2 of val)"),
+        ("two.json weaker.json", "same sample ids but other frames"),
+        ("two.json two.json", "Two rows would be called 'two'"),
+        ("Persistence=two.json", "Two rows would be called 'Persistence'"),
+        ("two.json --baseline one", "choose from 'Persistence', 'two'"),
+        ("two.json --out two.json", "name a folder"),
+        ("a=absent.json", "absent.json is not an existing .json file"),
+        ("lagged.py", "not an existing .json file"),
+        ("cheap.json", "not a full test result"),
+        ("broken.json", "not a full test result"),
+        ("alone.json", "alone.details.npz is absent"),
+        ("mixed.json", "from another test"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused_in_one_sentence(results, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(results)
+    (results / "broken.json").write_bytes(b"\xff{")
+    for source, copy in ("two.json", "alone.json"), ("two.json", "mixed.json"):
+        shutil.copy(source, copy)
+    shutil.copy("one.details.npz", "mixed.details.npz")
+    with pytest.raises(SystemExit):
+        llmdiff("report", *arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (results / "work_dirs").exists()
+
+
+def test_a_result_never_replaces_the_checkpoint(tiny_config, tmp_path, capsys):
+    weights = tmp_path / "a.details.npz"
+    weights.touch()
+    with pytest.raises(SystemExit):
+        llmdiff("test", tiny_config, weights, "--out", tmp_path / "a.json")
+    assert "is an input of this command" in capsys.readouterr().err
+
+
+def test_a_report_removes_what_is_left_of_an_older_one_and_nothing_else(results, tmp_path, monkeypatch):
+    for name in "frames", "by_lead", "reliability", "ranks", "spectra":
+        monkeypatch.setattr(page.plots, f"draw_{name}", lambda path, *_: path.touch())
+    folder, fresh = tmp_path / "used", tmp_path / "fresh"
+    llmdiff("report", results / "two.json", "--out", folder)
+    assert all((folder / name).exists() for name in ("ranks.png", "products.md", "sources.tex"))
+    users = {"mine.png", "table3.csv"}  # these runs give no Table 3
+    for name in users:
+        (folder / name).touch()
+    with (folder / "report.md").open("a") as file:
+        file.write("![Mine](mine.png)\n")
+    for out in folder, fresh:
+        llmdiff("report", results / "dry.json", "--out", out)
+    assert not (folder / "sources.tex").exists()
+    assert {path.name for path in folder.iterdir()} == {path.name for path in fresh.iterdir()} | users
+
+
+def test_thresholds_in_units_come_from_the_config_or_the_command(results, tmp_path, monkeypatch):
+    # A runner's logger outlives the test, and would go on writing to the closed stream of `capsys`.
+    monkeypatch.setattr("sys.stdout", printed := io.StringIO())
+    monkeypatch.setitem(MODELS.module_dict, "Lagged", Lagged)
+    monkeypatch.setitem(DATASETS.module_dict, "Noise", Noise)
+    config, out = tmp_path / "own.py", tmp_path / "own.json"
+    config.write_text(CONFIG + 'test_evaluator += [dict(type="ThresholdMetric", thresholds=[0.5])]')
+    llmdiff("test", config, "--work-dir", tmp_path)
+    assert "Brier at 0.5 mm/h" in printed.getvalue()
+    llmdiff("test", config, "--work-dir", tmp_path, "--out", out, "--thresholds", 10, 1)
+    last, truth = FRAMES[:, 1:2] >= 173, FRAMES[:, 2:] >= 173  # 83.9 + 38.9 ln 10, as it is stored
+    csi = int((last & truth).sum()) / int((last | truth).sum())
+    assert re.search(rf"CSI at 10 mm/h +\S+ +{csi:.4f}\n", printed.getvalue())
+    summary, plain = read_run(out).summary, read_run(results / "two.json").summary
+    assert (summary["thresholds"], summary["threshold_units"]) == ([1, 10], "mm/h")
+    assert summary["persistence"]["csi_at_10"] == csi
+    assert summary["forecast"].items() > plain["forecast"].items()
+
+
+def test_a_report_shows_each_threshold_that_any_run_has(results, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_figures", lambda folder, rows: [])
+    runs = (results / f"{name}.json" for name in ("two", "one", "light"))
+    llmdiff("report", *runs, "--out", tmp_path, "--product", "q70")
+    rows = {(x.pop("Threshold (mm/h)"), x.pop("Model")): x for x in rows_of(tmp_path / "thresholds.csv")}
+    assert list(rows) == [(x, name) for x in ("2.5", "10") for name in ("Persistence", "two", "one", "light")]
+    # 83.9 + 38.9 ln x is 119.54 and 173.47, which are stored as 120 and 173.
+    for value, name, lags, code in (
+        ("2.5", "Persistence", 1, 119.54),
+        ("2.5", "light", 2, 119.54),
+        ("10", "Persistence", 1, 173),
+        ("10", "one", 1, 173),
+    ):
+        members, truth = FRAMES[:, 2 - lags : 2, None].numpy(), FRAMES[:, 2:].numpy() >= code
+        said = np.broadcast_to(members.mean(1) >= code, truth.shape)
+        hits, brier = (said & truth).sum(), np.mean(((members >= code).mean(1) - truth) ** 2)
+        ratios = hits / (said | truth).sum(), hits / truth.sum(), hits / said.sum(), said.sum() / truth.sum()
+        product = "Ensemble mean" if lags > 1 else "Single forecast"
+        assert list(rows[value, name].values()) == [product, *(f"{x:.4f}" for x in (*ratios, brier))]
+    assert rows["10", "two"]["CSI"] == rows["10", "light"]["Brier"] == ""
+    assert "A row is empty where" in (tmp_path / "report.md").read_text()
+    llmdiff("report", results / "two.json", "--out", tmp_path)
+    assert not list(tmp_path.glob("thresholds.*"))
