@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         args.run(args)
     except (InputError, OSError) as error:
+        if args.traceback:
+            raise
         # From a loader worker, the message comes at the end of that worker's traceback.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
         print(f"error: {message}", file=sys.stderr)
@@ -52,4 +54,5 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.add_arguments(command)
+            command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser.parse_args(argv)

@@ -11,9 +11,8 @@ import torch
 
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result, describe, plot, summary
 from openstl_llmdiff.benchmarks.timing import describe_machine
-from openstl_llmdiff.cli.options import prepare_output
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.files import replacing
+from openstl_llmdiff.core.files import prepare_output, replacing
 
 # Each is a module of openstl_llmdiff.benchmarks whose `run(options)` yields lists of results.
 BENCHMARKS = ("attention", "model", "forecast", "data", "scores", "memory", "startup")

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import argparse
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +33,6 @@ def config_from(args: argparse.Namespace) -> dict[str, Any]:
     if args.data_root is not None:
         dataset_options["root"] = args.data_root
     return read_config(args.config, overrides, **dataset_options)
-
-
-def prepare_output(path: Path | None, suffix: str) -> None:
-    """Refuse a wrong name, and make the folder, before the work whose result goes there."""
-    if path is None:
-        return
-    if path.suffix.lower() != suffix or path.is_dir():
-        raise ConfigError(f"{path} must name a {suffix} file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def refuse_inputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:
-    """Refuse to write over an input under any of its names, or into one that is a folder."""
-    for output in filter(None, outputs):
-        taken = [place for place in (output, *output.resolve().parents) if place.exists()]
-        if any(path.exists() and path.samefile(place) for path in inputs for place in taken):
-            raise ConfigError(f"{output} is an input of this command; write the result somewhere else.")
 
 
 def parse_override(text: str) -> tuple[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from openstl_llmdiff.checkpoints.loading import load
-from openstl_llmdiff.cli.options import parse_override, prepare_output, refuse_inputs
+from openstl_llmdiff.cli.options import parse_override
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.scale import MISSING, decode
+from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.core.units import QUANTITIES
 from openstl_llmdiff.evaluation.animation import animate_forecast
 from openstl_llmdiff.products.dataset import make_product, output_units
@@ -91,7 +92,9 @@ def _animate(path: Path, product: Any, observation: Observation, quantity: str |
     scale = replace(observation.conversion.scale, quantity=units.quantity)
     animate_forecast(
         path,
-        scale.from_physical(units.from_linear(np.where(observed == MISSING, np.nan, decode(observed)))),
+        scale.from_physical(
+            units.from_linear(np.where(observed == MISSING, np.nan, VIL_CURVE.decode(observed)))
+        ),
         {name: scale.from_physical(values) for name, values in panels.items()},
         scale,
         observation.time,

@@ -7,7 +7,8 @@ from typing import Any
 
 from mmengine.dist import is_main_process
 
-from openstl_llmdiff.cli.options import add_config_arguments, config_from, prepare_output, refuse_inputs
+from openstl_llmdiff.cli.options import add_config_arguments, config_from
+from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.engine import Test
 from openstl_llmdiff.engine.distributed import process_group
 from openstl_llmdiff.engine.testing import SPLITS

@@ -7,16 +7,18 @@ from openstl_llmdiff.core.errors import ConfigError
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise a `ConfigError` about `name` unless `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
-        listed = f": choose from {', '.join(choices)}" if len(choices) < 7 else ", which is not registered"
-        raise ConfigError(f"{name} is {value!r}{listed}.")
+        raise ConfigError(f"{name} is {value!r}: choose from {', '.join(choices)}.")
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
+    """Raise a `ConfigError` about `name` unless `value` is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def require_share(name: str, value: object) -> None:
+    """Raise a `ConfigError` about `name` unless 0 <= `value` < 1."""
     if not isinstance(value, int | float) or not 0 <= value < 1:
         raise ConfigError(f"{name} must be at least 0 and below 1, not {value!r}.")

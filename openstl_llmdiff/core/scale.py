@@ -11,14 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.units import QUANTITIES, Units
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-MISSING = 255
-"""The code of an observed pixel that no radar covered. In a forecast it is an ordinary value."""
 
 
 def to_unit(codes: Tensor) -> Tensor:
@@ -33,22 +31,15 @@ def to_codes(unit: Tensor) -> Tensor:
     return (unit.float() * 255).clamp(0, 255)
 
 
-def decode(codes: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Codes -> mm/h, or kg/m² for VIL, by SEVIR's curve."""
-    return np.where(codes <= 18, (codes > 5) * (codes - 2).clip(min=0) / 90.66, np.exp((codes - 83.9) / 38.9))
-
-
-def encode(linear: NDArray[np.floating]) -> NDArray[np.floating]:
-    """The inverse of `decode`, not rounded and at most 254. NaN stays NaN."""
-    bend = (18 - 2) / 90.66
-    # The curve's two parts do not quite meet; what lies between them is code 18.
-    curve = (83.9 + 38.9 * np.log(np.maximum(linear, bend))).clip(18, MISSING - 1)
-    return np.where(linear <= (5 - 2) / 90.66, 0, np.where(linear <= bend, linear * 90.66 + 2, curve))
-
-
 @dataclass(frozen=True)
 class Scale:
-    """What a sequence of codes shows: its quantity, the time between frames and the size of a pixel."""
+    """What a sequence of codes shows: its quantity, the time between frames and the size of a pixel.
+
+    Attributes:
+        quantity: "vil", "rain_rate", "accumulation" or "reflectivity".
+        minutes: The time from one frame to the next.
+        pixel_km: The side of a pixel.
+    """
 
     quantity: str
     minutes: float
@@ -65,19 +56,21 @@ class Scale:
 
     def check(self, dataset: object) -> None:
         """Refuse a dataset that knows its scale to be another than this one, a model's."""
-        if (theirs := getattr(dataset, "scale", self)) != self:
-            raise ConfigError(f"The dataset has {theirs}, and the model {self}; give both the same.")
+        dataset_scale = getattr(dataset, "scale", self)
+        if dataset_scale != self:
+            raise ConfigError(f"The dataset has {dataset_scale}, and the model {self}; give both the same.")
 
     @property
     def units(self) -> str:
+        """The units of the quantity, such as mm/h."""
         return QUANTITIES[self.quantity].units
 
     def to_physical(self, codes: ArrayLike) -> NDArray[np.floating]:
         """Codes -> `units`, by SEVIR's curve. 255 is the top of the curve, so mask observations first."""
-        linear = decode(np.asarray(codes, dtype=np.float64))
+        linear = VIL_CURVE.decode(np.asarray(codes, dtype=np.float64))
         return Units(self.quantity, minutes=self.minutes).from_linear(linear)
 
     def from_physical(self, values: ArrayLike) -> NDArray[np.floating]:
         """`units` -> codes, not rounded. They stop at 254, since an observed 255 is missing."""
         units = Units(self.quantity, minutes=self.minutes)
-        return encode(units.to_linear(np.asarray(values, dtype=np.float64)))
+        return VIL_CURVE.encode(units.to_linear(np.asarray(values, dtype=np.float64)))

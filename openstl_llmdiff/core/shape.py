@@ -28,13 +28,16 @@ class Shape:
 
     def check(self, observed: Tensor, target: Tensor | None = None) -> None:
         """Refuse batches (B, T, C, H, W) of another shape."""
-        for role, frames, length in ("takes", observed, self.observed), ("predicts", target, self.predicted):
-            wanted = (length, self.channels, self.height, self.width)
-            if frames is not None and frames.shape[1:] != wanted:
-                raise DataError(
-                    f"The model {role} {_describe(*wanted)}, but the data has {_describe(*frames.shape[1:])}."
-                )
+        self._check_frames(observed, self.observed, "takes")
+        if target is not None:
+            self._check_frames(target, self.predicted, "predicts")
+
+    def _check_frames(self, frames: Tensor, length: int, verb: str) -> None:
+        wanted, found = (length, self.channels, self.height, self.width), frames.shape[1:]
+        if found != wanted:
+            raise DataError(f"The model {verb} {_describe(*wanted)}, but the data has {_describe(*found)}.")
 
 
 def _describe(frames: int, channels: int, height: int, width: int) -> str:
-    return f"{frames} frames of {height} x {width} pixels" + (f" in {channels} channels" * (channels > 1))
+    size = f"{frames} frames of {height} x {width} pixels"
+    return f"{size} in {channels} channels" if channels > 1 else size

@@ -13,8 +13,10 @@ from mmengine.logging import print_log
 from torch.utils.data import Dataset
 
 from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING, Scale
+from openstl_llmdiff.core.scale import Scale
+from openstl_llmdiff.data.provenance import fingerprint_of
 from openstl_llmdiff.data.schedule import Schedule
 from openstl_llmdiff.data.sevir import Sample
 from openstl_llmdiff.data.split import SPLITS, fixed_subset
@@ -75,7 +77,9 @@ class ArchiveDataset(Dataset[Sample]):
             require_count(name, value)
         self.split, self.observed, self.size, self.augment = split, observed, (height, width), augment
         self.scale, options = Scale(**scale), Reading(**reading or {})
-        self.files = find_files([root] if isinstance(root, str | Path) else root, options)
+        roots = [root] if isinstance(root, str | Path) else root
+        self.files = find_files(roots, options)
+        self.name = Path(roots[0]).expanduser().resolve().name
         self.radar = open_radar(self.files, options, self.scale)
         self.schedule = Schedule(self.radar, self.scale.minutes, observed + predicted, val_from, test_from)
         self.conversion = Conversion(self.radar, self.scale)
@@ -92,6 +96,23 @@ class ArchiveDataset(Dataset[Sample]):
             self._corners = self._covered_tiles()
         self._corners = self._corners[fixed_subset(len(self), subset)]
         print_log(f"{split}: {self.conversion.summary}.", "current")
+
+    @property
+    def period(self) -> list[str]:
+        """The UTC times of the first and the last frame of this split's windows, in ISO 8601."""
+        times = self.radar.times[self.windows]
+        return [str(times.min()), str(times.max())]
+
+    @property
+    def place(self) -> str:
+        """The grid at the model's scale, which packing an archive does not change."""
+        return str(self.conversion.grid)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of every window's times, and of some samples' frames."""
+        times = self.radar.times[np.unique(self.windows)]
+        return fingerprint_of(self, listing=" ".join(times.astype(str)))
 
     def __len__(self) -> int:
         return len(self._corners)

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import Dataset
 
 from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING
 from openstl_llmdiff.data.sevir import Sample
 from openstl_llmdiff.data.split import SPLITS, fixed_subset
 from openstl_llmdiff.data.windows import random_symmetry

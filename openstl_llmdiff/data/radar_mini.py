@@ -10,8 +10,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.scale import MISSING, Scale, decode, encode
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.data.archive import RAINY
 from openstl_llmdiff.data.split import SPLITS
 from openstl_llmdiff.radar.conversion import Conversion, round_codes
@@ -95,10 +96,10 @@ def _cut(
 
 
 def _codes(rates: np.ndarray) -> np.ndarray:
-    codes = np.nan_to_num(encode(rates), nan=MISSING)
+    codes = np.nan_to_num(VIL_CURVE.encode(rates), nan=MISSING)
     # Between the two parts of the curve `encode` stays at 18. The benchmark follows the logarithm, to 16.
-    between = (codes == 18) & (rates > decode(np.array(18, dtype=np.float32)))
-    codes[between] = 83.9 + 38.9 * np.log(rates[between])
+    between = (codes == 18) & (rates > VIL_CURVE.decode(np.array(18, dtype=np.float32)))
+    codes[between] = VIL_CURVE.logarithmic_codes(rates[between])
     return round_codes(codes)
 
 

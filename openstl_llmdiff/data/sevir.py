@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.data.catalog import Catalog
+from openstl_llmdiff.data.provenance import fingerprint_of
 from openstl_llmdiff.data.split import RULE, SPLITS, fixed_subset
 from openstl_llmdiff.data.vil_file import VILFile, find_file
 from openstl_llmdiff.data.windows import Window, random_symmetry
@@ -68,6 +69,7 @@ class SEVIRDataset(Dataset[Sample]):
             require_count("subset", subset)
         self.window = Window(observed, predicted, stride, frame_step, pool)
         self.augment = augment
+        self.name = Path(root).expanduser().resolve().name
 
         catalog = Catalog(_find_catalog(Path(root).expanduser(), split, split_by))
         events = catalog.events(split if split_by == "date" else None)
@@ -88,6 +90,12 @@ class SEVIRDataset(Dataset[Sample]):
             for start in starts.get(row.file_name, ())
         ]
         self._locations = [self._locations[index] for index in fixed_subset(len(self), subset)]
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of every window's event, start and highest code, and of some windows' frames."""
+        listing = "\n".join(f"{at.event} {at.start} {at.data_max:g}" for at in self._locations)
+        return fingerprint_of(self, listing)
 
     def __len__(self) -> int:
         return len(self._locations)

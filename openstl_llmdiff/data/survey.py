@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.archive import RAINY, ArchiveDataset
 from openstl_llmdiff.data.catalog import Catalog

@@ -9,7 +9,8 @@ from mmengine.runner import Runner
 from numpy.typing import NDArray
 from torch import Tensor
 
-from openstl_llmdiff.core.scale import MISSING, to_codes
+from openstl_llmdiff.core.encoding import MISSING
+from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.engine.loop import unwrapped
 from openstl_llmdiff.evaluation.figure import COLOURS, LEVELS, MISSING_COLOUR
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING, to_codes
+from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.products.ensemble import member_mean
 
 # Pixels of one member in a block: what a CPU's cache holds, and what keeps a GPU busy between launches.

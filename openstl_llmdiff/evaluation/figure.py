@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.files import replacing
-from openstl_llmdiff.core.scale import MISSING, Scale
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import QUANTITIES
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from mmengine.logging import print_log
 from numpy.typing import NDArray
 
 from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.encoding import VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.scale import decode
 from openstl_llmdiff.methods import Method
 from openstl_llmdiff.products.dataset import linear_members
 from openstl_llmdiff.radar.frames import Frame, Radar, join
@@ -58,7 +58,7 @@ def forecast(
     members = linear_members(
         observation, partial(model.forecast, members=n_ens_members, seed=seed, leads=leads)
     )
-    latest = np.where(observation.uncovered, np.nan, decode(observation.codes[-1]))
+    latest = np.where(observation.uncovered, np.nan, VIL_CURVE.decode(observation.codes[-1]))
     fields = [np.broadcast_to(latest, members[:, 0].shape), *members.swapaxes(0, 1)]
     if not np.allclose(wanted, wanted.round()):
         print_log(

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from llmdiff_kernels import BACKENDS, resolve_backend
 from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.scale import MISSING, Scale, to_unit
+from openstl_llmdiff.core.scale import Scale, to_unit
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.horizon import roll_out

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.core.encoding import VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.scale import decode, encode, to_codes
+from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.seeds import derive_seed
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Untrained
@@ -25,7 +26,7 @@ _INFLOW = {"map_coordinates_mode": "nearest"}
 
 
 def _decibels(codes: np.ndarray) -> np.ndarray:
-    values = decode(codes)
+    values = VIL_CURVE.decode(codes)
     return np.where(values < 10 ** (_WET_DB / 10), _DRY_DB, 10 * np.log10(values.clip(1e-9)))
 
 
@@ -97,4 +98,4 @@ class PystepsSTEPS(_Pysteps):
                 extrap_kwargs=dict(_INFLOW),
                 **options,
             )
-        return encode(np.where(members >= _WET_DB, 10 ** (members / 10), 0))
+        return VIL_CURVE.encode(np.where(members >= _WET_DB, 10 ** (members / 10), 0))

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.scale import MISSING, Scale, decode
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import QUANTITIES, Units
 from openstl_llmdiff.radar.cf import from_dataset
 from openstl_llmdiff.radar.frames import join, readable
@@ -51,7 +52,7 @@ def linear_members(observation: Observation, forecaster: Forecaster) -> NDArray[
     """(members, leads, H, W) in mm/h or kg/m², with NaN where no radar looked."""
     members, uncovered = forecaster(observation.codes), observation.uncovered
     for index in np.ndindex(members.shape[:2]):
-        members[index] = np.where(uncovered, np.nan, decode(members[index]))
+        members[index] = np.where(uncovered, np.nan, VIL_CURVE.decode(members[index]))
     return members
 
 
@@ -143,7 +144,7 @@ def make_product(
 
 
 def _levels(units: Units, thresholds: Sequence[float] | None) -> NDArray[np.float64]:
-    low, high = units.from_linear(decode(np.array([0.0, MISSING])))
+    low, high = units.from_linear(VIL_CURVE.decode(np.array([0.0, MISSING])))
     if thresholds is None:
         return np.array(
             [level for level in QUANTITIES[units.quantity].thresholds if level <= high], dtype=float

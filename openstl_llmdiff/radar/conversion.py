@@ -6,8 +6,9 @@ import numpy as np
 from einops import reduce
 from numpy.typing import NDArray
 
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING, Scale, decode, encode
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
 from openstl_llmdiff.radar.frames import Frame, Part, Radar, readable
 from openstl_llmdiff.radar.reading import option
@@ -46,7 +47,7 @@ class Conversion:
         """(H, W) in mm/h or kg/m². A block with a missing pixel is NaN."""
         values, units = self._read(frame, part).astype(np.float32), self._units(frame)
         if units.coded:
-            linear = np.where(values == MISSING, np.nan, decode(values))
+            linear = np.where(values == MISSING, np.nan, VIL_CURVE.decode(values))
         else:
             linear = units.to_linear(np.where(units.is_possible(values), values, np.nan))
         n = self.factor
@@ -57,7 +58,7 @@ class Conversion:
         """(H, W) codes that are not rounded, so that the last digit of a value cannot move a forecast."""
         if self._is_ready(frame):
             return self._read(frame, part).astype(np.float32)
-        codes = np.nan_to_num(encode(self.linear(frame, part)), nan=MISSING)
+        codes = np.nan_to_num(VIL_CURVE.encode(self.linear(frame, part)), nan=MISSING)
         # What rounds to dry in training is dry here too. 0 dBZ, a common code for no echo, is 5.3.
         return codes * (codes >= 5.5)
 

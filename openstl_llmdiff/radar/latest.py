@@ -6,8 +6,9 @@ import numpy as np
 from mmengine.logging import print_log
 from numpy.typing import NDArray
 
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import MISSING, Scale
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.radar.conversion import Conversion
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.times import after, locate, require_step, show

@@ -1,0 +1,50 @@
+"""What a checkpoint records about a dataset: enough to know it again anywhere, and no path."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+PROBES = 32
+"""How many samples a fingerprint reads, evenly spread. Reading all of SEVIR would take an hour."""
+
+
+def describe_dataset(dataset: Any) -> dict[str, Any]:
+    """A record of any dataset, as plain data. A dataset can state each entry in an attribute of that name.
+
+    Returns:
+        A dict with the dataset's `type`, its number of `samples`, and:
+
+        - `name`: The last part of its root's name, or else its type.
+        - `fingerprint`: A hash of its content, which does not change when its files move.
+        - `period`: The UTC times of its first and last frame, in ISO 8601, or None.
+        - `place`: A text that is equal for archives of the same grid, or None.
+    """
+    kind = type(dataset).__name__
+    return {
+        "type": kind,
+        "samples": len(dataset),
+        "name": str(getattr(dataset, "name", kind)),
+        "fingerprint": getattr(dataset, "fingerprint", None) or fingerprint_of(dataset),
+        "period": getattr(dataset, "period", None),
+        "place": getattr(dataset, "place", None),
+    }
+
+
+def fingerprint_of(dataset: Any, listing: str = "") -> str:
+    """The SHA-256 of a dataset's length and of `PROBES` of its samples, augmented the same way each time.
+
+    Args:
+        dataset: Its samples have `observed` and `target` frames.
+        listing: What else is cheap to know about all samples, such as their names.
+    """
+    digest = hashlib.sha256(f"{len(dataset)}\n{listing}".encode())
+    indices = np.unique(np.linspace(0, len(dataset) - 1, PROBES).round().astype(int))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for index in indices.tolist():
+            sample = dataset[index]
+            for role in "observed", "target":
+                digest.update(np.asarray(sample[role]).tobytes())
+    return digest.hexdigest()
