@@ -61,23 +61,23 @@ MODELS = LazyRegistry(
     root.MODELS,
     {
         # Methods
-        "CorrectedExtrapolation": "methods.extrapolation:CorrectedExtrapolation",
+        "CorrectedExtrapolation": "methods.extrapolation.method:CorrectedExtrapolation",
         "DeterministicNowcast": "methods.deterministic:Deterministic",
-        "Extrapolation": "methods.extrapolation:Extrapolation",
-        "FastLLMDiff": "methods.llmdiff_fast:FastLLMDiff",
-        "LLMDiff": "methods.llmdiff:LLMDiff",
+        "Extrapolation": "methods.extrapolation.method:Extrapolation",
+        "FastLLMDiff": "methods.llmdiff_fast.method:FastLLMDiff",
+        "LLMDiff": "methods.llmdiff.method:LLMDiff",
         "PystepsExtrapolation": "methods.pysteps:PystepsExtrapolation",
         "PystepsSTEPS": "methods.pysteps:PystepsSTEPS",
         # Networks
-        "CuboidDenoiser": "methods.networks:cuboid_denoiser",
-        "Earthformer": "methods.networks:earthformer",
-        "NowcastUNet": "methods.networks:unet",
+        "CuboidDenoiser": "methods.networks.builders:cuboid_denoiser",
+        "Earthformer": "methods.networks.builders:earthformer",
+        "NowcastUNet": "methods.networks.builders:unet",
         "OpenSTLConvLSTM": "methods.openstl.recurrent:ConvLSTM",
         "OpenSTLE3DLSTM": "methods.openstl.recurrent:E3DLSTM",
         "OpenSTLPhyDNet": "methods.openstl.recurrent:PhyDNet",
         "OpenSTLPredRNN": "methods.openstl.recurrent:PredRNN",
         "OpenSTLSimVP": "methods.openstl.simvp:SimVP",
-        "Rainformer": "methods.networks:rainformer",
+        "Rainformer": "methods.networks.builders:rainformer",
     },
 )
 DATASETS = LazyRegistry(

@@ -21,7 +21,7 @@ from openstl_llmdiff.checkpoints.format import (
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.settings import Settings, build, llama_sections
 from openstl_llmdiff.methods import Method
-from openstl_llmdiff.methods.llmdiff import stage1_settings
+from openstl_llmdiff.methods.llmdiff.method import stage1_settings
 from openstl_llmdiff.models import Earthformer
 from openstl_llmdiff.models.published import PUBLISHED_SHAPE, from_reference
 from openstl_llmdiff.registry import MODELS

@@ -6,7 +6,7 @@ from typing import Any
 from openstl_llmdiff.core.errors import CheckpointError
 from openstl_llmdiff.core.settings import Difference, Settings, first_difference
 from openstl_llmdiff.engine.config import TRAINING_KEYS, merged
-from openstl_llmdiff.methods.llmdiff import stage1_settings
+from openstl_llmdiff.methods.llmdiff.method import stage1_settings
 
 # These never make another run.
 _MACHINE = ("attention", "sampling", "batch_size", "num_workers", "persistent_workers", "pin_memory")

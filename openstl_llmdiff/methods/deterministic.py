@@ -10,7 +10,7 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.methods.base import Method, masked_mse
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models.tiles import Tiles
+from openstl_llmdiff.methods.tiles import Tiles
 from openstl_llmdiff.registry import MODELS
 
 

@@ -18,8 +18,8 @@ from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.seeds import derive_seed
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Untrained
+from openstl_llmdiff.methods.extrapolation.prior import HISTORY
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models.prior import HISTORY
 
 _WET_DB, _DRY_DB = -10, -15
 _INFLOW = {"map_coordinates_mode": "nearest"}

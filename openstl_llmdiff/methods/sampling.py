@@ -11,7 +11,7 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.seeds import derive_seed
-from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
+from openstl_llmdiff.methods.llmdiff.diffusion import TRAIN_STEPS, Diffusion
 
 SOLVERS = ("ddpm", "ddim", "dpm++")
 FEW_STEP_SAMPLERS = ("matched", "paired", "independent")

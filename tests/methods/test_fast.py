@@ -11,7 +11,7 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.data.storms import simulate_storms
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config, train
-from openstl_llmdiff.methods.objective import Objective
+from openstl_llmdiff.methods.extrapolation.objective import Objective
 
 
 def weather(samples, frames=3, size=(16, 16)):
@@ -154,7 +154,7 @@ def test_a_gpu_draws_the_same_tiled_members_as_a_cpu_from_the_same_noise(make_fa
         return draws.to(noise.generators[0].device)
 
     monkeypatch.setattr("openstl_llmdiff.methods.sampling.MemberNoise.draw", normal)
-    monkeypatch.setattr("openstl_llmdiff.models.tiles.CPU_PIXELS", 2**21)
+    monkeypatch.setattr("openstl_llmdiff.methods.tiles.CPU_PIXELS", 2**21)
     model, frames = make_fast(precision="fp32", sampling__chunk=100), weather(1, size=(40, 32))[0, :, 0]
     assert np.abs(model.forecast(frames) - model.cuda().forecast(frames)).mean() < 0.2
     batch = weather(2, 5).cuda()

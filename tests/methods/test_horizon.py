@@ -22,7 +22,7 @@ def test_any_grid_gets_a_forecast_that_does_not_depend_on_batches(model, size, m
     frames = np.random.RandomState(0).randint(1, 200, (3, *size))
     together = model.forecast(frames, members=3)
     assert together.shape == (3, 2, *size)
-    monkeypatch.setattr("openstl_llmdiff.models.tiles.CPU_PIXELS", 1)
+    monkeypatch.setattr("openstl_llmdiff.methods.tiles.CPU_PIXELS", 1)
     np.testing.assert_allclose(model.forecast(frames, members=3), together, atol=0.05)
 
 

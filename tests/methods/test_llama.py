@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from openstl_llmdiff.core.errors import CheckpointError, InputError
-from openstl_llmdiff.methods.pretrained import read_llama_layer
+from openstl_llmdiff.methods.networks.llama_layers import read_llama_layer
 from openstl_llmdiff.models import FrozenLlama
 from openstl_llmdiff.models.llama import LlamaBlock
 

@@ -3,7 +3,7 @@ import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.methods.diffusion import Diffusion
+from openstl_llmdiff.methods.llmdiff.diffusion import Diffusion
 from openstl_llmdiff.methods.sampling import MemberNoise, Sampling, sample
 
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}

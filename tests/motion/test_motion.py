@@ -3,12 +3,14 @@ import pytest
 import torch
 from scipy import ndimage
 
+from openstl_llmdiff.methods.extrapolation.prior import Prior
+from openstl_llmdiff.methods.llmdiff_fast.matching import match_quantiles
+from openstl_llmdiff.methods.llmdiff_fast.perturbation import AMPLITUDES, perturb
+from openstl_llmdiff.methods.tiles import Tiles
 from openstl_llmdiff.models import Shape
-from openstl_llmdiff.models.matching import match_quantiles
-from openstl_llmdiff.models.perturbation import AMPLITUDES, perturb
-from openstl_llmdiff.models.prior import Prior
-from openstl_llmdiff.models.tiles import Tiles
-from openstl_llmdiff.motion.flow import optical_flow, smooth, trace_back
+from openstl_llmdiff.motion.advection import departure_points
+from openstl_llmdiff.motion.flow import optical_flow
+from openstl_llmdiff.motion.smoothing import smooth
 
 
 def drifting(dx, dy, frames=4, size=(64, 64)):
@@ -58,7 +60,7 @@ def test_the_trend_is_the_growth_of_the_moving_air():
 def test_trajectories_bend_with_the_flow():
     flow = torch.zeros(1, 2, 9, 9)
     flow[:, 0, :, 5:], flow[:, 1, :, :5] = 2, 1
-    assert [place[0, :, 8, 8].tolist() for place in trace_back(flow, 3)] == [[6, 8], [4, 8], [4, 7]]
+    assert [place[0, :, 8, 8].tolist() for place in departure_points(flow, 3)] == [[6, 8], [4, 8], [4, 7]]
 
 
 @pytest.mark.parametrize(("deviation", "tolerance"), [(2, 1e-4), (8, 0.02)])
@@ -70,7 +72,9 @@ def test_smoothing_is_a_gaussian_filter(deviation, tolerance):
 
 def test_noise_has_the_amplitudes_variance_and_moves_with_the_air():
     torch.manual_seed(0)
-    origins = torch.stack(trace_back(torch.tensor([6.0, 0]).view(1, 2, 1, 1).expand(64, 2, 32, 32), 2), dim=1)
+    origins = torch.stack(
+        departure_points(torch.tensor([6.0, 0]).view(1, 2, 1, 1).expand(64, 2, 32, 32), 2), dim=1
+    )
     amplitudes = torch.zeros(64, 2, AMPLITUDES, 32, 32)
     amplitudes[:, :, 0] = 2
     members = perturb(torch.zeros(64, 2, 1, 32, 32), amplitudes, origins, lambda *s: torch.randn(64, *s))
@@ -83,7 +87,7 @@ def test_noise_has_the_amplitudes_variance_and_moves_with_the_air():
 
 @pytest.mark.parametrize("size", [(16, 12), (17, 12), (40, 101)])
 def test_tiles_put_every_pixel_back(size, monkeypatch):
-    monkeypatch.setattr("openstl_llmdiff.models.tiles.CPU_PIXELS", 3 * 16 * 12)
+    monkeypatch.setattr("openstl_llmdiff.methods.tiles.CPU_PIXELS", 3 * 16 * 12)
     fields = torch.rand(2, 3, 2, 1, *size)
 
     def network(first, second):
@@ -95,7 +99,7 @@ def test_tiles_put_every_pixel_back(size, monkeypatch):
 
 
 def test_matched_members_keep_their_ranks_and_have_the_quantiles_of_many_draws(monkeypatch):
-    monkeypatch.setattr("openstl_llmdiff.models.matching.CPU_VALUES", 5000)
+    monkeypatch.setattr("openstl_llmdiff.methods.llmdiff_fast.matching.CPU_VALUES", 5000)
     torch.manual_seed(0)
     centre = drifting(0, 0, 1, (16, 20))[:, :, None]
     amplitudes = torch.tensor([0.2, -0.1, 0.3, 0.5, 0.8]).view(1, 1, -1, 1, 1).expand(1, 1, -1, 16, 20)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from openstl_llmdiff.core.sorting import in_order
-from openstl_llmdiff.models.perturbation import deviations
-from openstl_llmdiff.motion.flow import pixel_places, read_at
+from openstl_llmdiff.methods.llmdiff_fast.perturbation import deviations
+from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
 
 MEMBERS = range(4, 25)  # Fewer would be smooth quantiles and no longer weather, and more need no help.
 POINTS = 48
@@ -36,12 +36,12 @@ def match_quantiles(members: Tensor, centre: Tensor, amplitudes: Tensor) -> None
     # All lead times go together, since a CPU's threads share out the images and not the places.
     noise, shift = map(torch.stack, zip(*map(deviations, amplitudes), strict=True))
     images, shift = torch.cat([centre, noise], dim=1), shift.view(leads, 1, -1, 1)
-    pixels = pixel_places(centre).view(2, -1, 1)
+    pixels = pixel_coordinates(centre).view(2, -1, 1)
     size = max(1, (CPU_VALUES if members.is_cpu else GPU_VALUES) // (POINTS * leads))
     for start in range(0, height * width, size):
         part = slice(start, start + size)
         places = torch.addcmul(pixels[:, part], shift[:, :, part], offsets)
-        middle, spread = read_at(images, places).split(channels, dim=1)
+        middle, spread = sample_at(images, places).split(channels, dim=1)
         quantiles = (in_order(middle.addcmul_(spread, intensity), -1) @ shares.T).movedim(-1, 0)
         ours = members.flatten(3)[..., part]
         # Comparing all pairs of so few members is several times quicker than sorting them.

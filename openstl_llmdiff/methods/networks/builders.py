@@ -4,7 +4,7 @@ from typing import Any
 
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.core.shape import Shape
-from openstl_llmdiff.methods.pretrained import read_llama_layer
+from openstl_llmdiff.methods.networks.llama_layers import read_llama_layer
 from openstl_llmdiff.models import Denoiser, Earthformer, Levels, LlamaLayer, Rainformer, Stem, UNet
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.methods.base import Method, masked_mse
-from openstl_llmdiff.methods.diffusion import TRAIN_STEPS, Diffusion
+from openstl_llmdiff.methods.llmdiff.diffusion import TRAIN_STEPS, Diffusion
 from openstl_llmdiff.methods.sampling import SOLVERS, MemberNoise, Sampling, sample
-from openstl_llmdiff.models.tiles import Tiles
+from openstl_llmdiff.methods.tiles import Tiles
 from openstl_llmdiff.registry import MODELS
 
 SHARED_WITH_STAGE1 = ("shape", "scale", "attention", "precision")

@@ -7,10 +7,10 @@ from torch import Tensor
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Method, Untrained
 from openstl_llmdiff.methods.deterministic import build_network, run_network
-from openstl_llmdiff.methods.objective import Objective
+from openstl_llmdiff.methods.extrapolation.objective import Objective
+from openstl_llmdiff.methods.extrapolation.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
-from openstl_llmdiff.models.tiles import Tiles
+from openstl_llmdiff.methods.tiles import Tiles
 
 
 class Extrapolation(Untrained):

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.motion.flow import pixel_places, read_at
+from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
 
 SCALES = (0.6, 1.5, 4, 10)  # Deviations in pixels that part the noise into bands.
 SHIFT_SCALE = 8  # The deviation in pixels over which the displacement varies.
@@ -90,7 +90,7 @@ def perturb(
         # The nearest pixel keeps the variance, which interpolation would not.
         return noise.gather(2, index.expand(-1, noise.shape[1], -1)).view(rows, -1, height, width)
 
-    shifts, pixels = fields(spectra(2) * filters[-1]), pixel_places(centre)
+    shifts, pixels = fields(spectra(2) * filters[-1]), pixel_coordinates(centre)
     walk: Tensor | int = 0
     frames = []
     for lead, (frame, sizes, places) in enumerate(
@@ -103,5 +103,5 @@ def perturb(
         strengths, reach = _split(sizes)
         noise = (strengths * bands.unflatten(1, (channels, -1))).sum(2)
         shift = reach * carried(shifts, index)
-        frames.append(read_at(frame + share(noise), pixels + share(shift)))
+        frames.append(sample_at(frame + share(noise), pixels + share(shift)))
     return torch.stack(frames, dim=1)

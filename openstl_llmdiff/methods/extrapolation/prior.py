@@ -7,7 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from openstl_llmdiff.motion.flow import distance_outside, optical_flow, read_at, smooth, trace_back
+from openstl_llmdiff.motion.advection import departure_points, distance_outside, sample_at
+from openstl_llmdiff.motion.flow import optical_flow
+from openstl_llmdiff.motion.smoothing import smooth
 
 HISTORY = 4  # The latest frames, which give the motion and the trend.
 BANDS = (1, 2, 4, 8, 20)  # Deviations in pixels that part the advected frame into scales.
@@ -34,14 +36,14 @@ class Prior:
         """From float32 frames (B, T, C, H, W) on 0..1, of any size."""
         frames = observed[:, -HISTORY:].flip(1).unbind(1)
         flow = optical_flow(observed[:, -HISTORY:].mean(2))
-        places = trace_back(flow, leads + len(frames) - 1)
+        places = departure_points(flow, leads + len(frames) - 1)
         outside = [distance_outside(place) for place in places]
         advected, trends = [], []
         for lead in range(leads):
-            aligned = [read_at(frames[0], places[lead])]
+            aligned = [sample_at(frames[0], places[lead])]
             for age in range(1, len(frames)):
                 # Air that was not on the grid yet shows no trend.
-                earlier, unseen = read_at(frames[age], places[lead + age]), outside[lead + age].clamp(max=1)
+                earlier, unseen = sample_at(frames[age], places[lead + age]), outside[lead + age].clamp(max=1)
                 aligned.append(earlier.lerp_(aligned[-1], unseen))
             advected.append(aligned[0])
             trends.append(aligned[0] - torch.stack(aligned[1:] or aligned).mean(0))

@@ -9,16 +9,16 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings, section
-from openstl_llmdiff.methods.diffusion import TRAIN_STEPS
-from openstl_llmdiff.methods.extrapolation import CorrectedExtrapolation
-from openstl_llmdiff.methods.llmdiff import LLMDiff
-from openstl_llmdiff.methods.objective import Objective
+from openstl_llmdiff.methods.extrapolation.method import CorrectedExtrapolation
+from openstl_llmdiff.methods.extrapolation.objective import Objective
+from openstl_llmdiff.methods.extrapolation.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
+from openstl_llmdiff.methods.llmdiff.diffusion import TRAIN_STEPS
+from openstl_llmdiff.methods.llmdiff.method import LLMDiff
+from openstl_llmdiff.methods.llmdiff_fast.matching import MEMBERS, match_quantiles
+from openstl_llmdiff.methods.llmdiff_fast.perturbation import AMPLITUDES, perturb
 from openstl_llmdiff.methods.sampling import FEW_STEP_SAMPLERS, MemberNoise, Sampling
-from openstl_llmdiff.models.matching import MEMBERS, match_quantiles
-from openstl_llmdiff.models.perturbation import AMPLITUDES, perturb
-from openstl_llmdiff.models.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
-from openstl_llmdiff.models.tiles import Tiles
-from openstl_llmdiff.motion.flow import smooth
+from openstl_llmdiff.methods.tiles import Tiles
+from openstl_llmdiff.motion.smoothing import smooth
 
 _INPUTS = 3 + PARTS  # The noisy signal, its large scales, stage 1's forecast, and the prior's parts.
 _FIRST_STEP_SHARE = 0.85  # Of training samples. The others take a step that the later ones can be.

@@ -1,0 +1,1 @@
+"""Forecasts that carry the latest frame along with its motion."""

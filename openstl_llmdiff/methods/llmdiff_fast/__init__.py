@@ -1,0 +1,1 @@
+"""LLMDiff in one to four steps, on top of the motion prior."""
