@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError, InputError
 from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.radar.grid import Grid
@@ -28,6 +31,14 @@ class Frame(NamedTuple):
     source: str
     in_parts: bool = False
 
+    def linear(self, part: Part | None = None) -> NDArray[np.float32]:
+        """(H, W), or a `part` of that, in mm/h or kg/m², with NaN for missing."""
+        with readable(self.source):
+            values = (self.read() if part is None else self.read(part)).astype(np.float32)
+        if self.units.coded:
+            return np.where(values == MISSING, np.nan, VIL_CURVE.decode(values)).astype(np.float32)
+        return self.units.to_linear(np.where(self.units.is_possible(values), values, np.nan))
+
 
 @dataclass(frozen=True)
 class Radar:
@@ -37,8 +48,9 @@ class Radar:
     grid: Grid
     frames: list[Frame]
     dated: bool = True
+    skipped: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def times(self) -> Times:
         return np.array([frame.time for frame in self.frames], dtype="datetime64[s]")
 

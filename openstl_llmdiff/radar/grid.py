@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.reading import option
 
 if TYPE_CHECKING:
+    import pyproj
     import xarray as xr
 
 KM_PER_DEGREE = 111.195
@@ -54,6 +56,28 @@ class Grid:
     def mapping(self) -> dict[str, str]:
         """The attribute that ties a variable to the projection."""
         return {"grid_mapping": "crs"} if "crs" in self.coords else {}
+
+    @cached_property
+    def crs(self) -> pyproj.CRS | None:
+        """The projection, if it is known. Take x and y in that order, as with pyproj's `always_xy`."""
+        if "crs" not in self.coords:
+            return None
+        import pyproj
+
+        return pyproj.CRS.from_cf(self.coords["crs"].attrs)
+
+    @property
+    def transform(self) -> tuple[float, float, float, float, float, float] | None:
+        """The affine map (a, b, c, d, e, f) as rasterio orders it, or None if an axis has no coordinate.
+
+        x = a column + c and y = e row + f in the units of `crs`, counted from the north-west corner of
+        the north-west pixel.
+        """
+        if not all(dim in self.coords for dim in self.dims):
+            return None
+        y, x = (self.coords[dim].values.astype(float) for dim in self.dims)
+        down, across = (float(axis[-1] - axis[0]) / (len(axis) - 1) for axis in (y, x))
+        return across, 0.0, float(x[0]) - across / 2, 0.0, down, float(y[0]) - down / 2
 
     def coarsened(self, factor: int) -> Grid:
         """The grid of whole `factor` x `factor` blocks, counted from the north-west corner."""
@@ -104,6 +128,13 @@ def grid_of(frame: xr.DataArray, crs: dict | None, pixel_km: float | None, sourc
     for name in kept:
         coords[name].attrs = _cf_attributes(coords[name], {y: "Y", x: "X"}.get(str(name)))
     return replace(grid, coords=coords.assign_coords(crs=((), np.int32(0), crs)) if crs else coords)
+
+
+def plain_grid(shape: tuple[int, ...], pixel_km: float | None, source: object) -> Grid:
+    """The grid of an image that has north up and no coordinates."""
+    import xarray as xr
+
+    return grid_of(xr.DataArray(np.broadcast_to(0, shape), dims=("y", "x")), None, pixel_km, source)
 
 
 def axis_of(coordinate: xr.DataArray) -> str | None:

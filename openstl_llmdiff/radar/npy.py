@@ -14,7 +14,7 @@ from openstl_llmdiff.radar.reading import Reading, option
 from openstl_llmdiff.radar.times import after, parse_time, require_time_in_name, time_in_name
 
 
-def open_npy(path: Path, reading: Reading, scale: Scale, alone: bool) -> Radar:
+def open_npy(path: Path, reading: Reading, scale: Scale | None, alone: bool) -> Radar:
     """(T, H, W) or (H, W), north up. Like any plain array, uint8 without units is codes on `scale`.
 
     Only a file that is `alone` can do without a time in its name.
@@ -27,12 +27,12 @@ def open_npy(path: Path, reading: Reading, scale: Scale, alone: bool) -> Radar:
             raise DataError(
                 f"{path} holds {values.dtype} of shape {values.shape}; save numbers as (time, height, width)."
             )
-    coded = values.dtype == np.uint8 and not reading.units
-    units = Units(scale.quantity, coded=True) if coded else reading.units_of(path)
-    minutes = reading.minutes or (scale.minutes if coded or values.ndim == 2 else None)
+    scale = scale if values.dtype == np.uint8 and not reading.units else None
+    units = Units(scale.quantity, coded=True) if scale else reading.units_of(path)
+    minutes = reading.minutes or (scale.minutes if scale else 1 if values.ndim == 2 else None)
     if minutes is None:
         raise DataError(f"{path} does not say its time step; give it with {option('minutes')}.")
-    pixel_km = reading.pixel_km or (scale.pixel_km if coded else None)
+    pixel_km = reading.pixel_km or (scale.pixel_km if scale else None)
     grid = grid_of(xr.DataArray(np.broadcast_to(0, values.shape[-2:]), dims=("y", "x")), None, pixel_km, path)
 
     if not alone:

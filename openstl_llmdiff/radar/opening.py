@@ -53,7 +53,7 @@ def _files_in(path: Path, any_name: bool) -> Iterator[Path]:
             yield from _files_in(child, any_name)
 
 
-def open_radar(files: Sequence[Path], reading: Reading, scale: Scale) -> Radar:
+def open_radar(files: Sequence[Path], reading: Reading, scale: Scale | None = None) -> Radar:
     """The frames of `files`, which share a format. `scale` says what plain codes stand for."""
     first, others = files[0], len(files) - 1
     name = f"{first} with {others} more file{'s' * (others > 1)}" if others else str(first)

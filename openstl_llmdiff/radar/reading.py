@@ -18,6 +18,8 @@ class Reading:
 
     variable: str | None = None
     units: str | None = None
+    nodata: float | None = None
+    undetect: float | None = None
     zr: tuple[float, float] | None = None
     pixel_km: float | None = None
     minutes: float | None = None

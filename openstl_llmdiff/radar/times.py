@@ -15,6 +15,8 @@ MINUTE = np.timedelta64(60, "s")
 JITTER = 0.05
 """A frame may be early or late by this share of the model's time step."""
 
+_STEPS = np.array([1, 2, 2.5, 3, 4, 5, 6, 7.5, 10, 12, 15, 20, 30, 60, 120, 180, 360, 720, 1440])
+"""Radars scan a whole number of times in an hour."""
 _IN_NAME = re.compile(
     r"(?<!\d)((?:19|20)\d\d)[-_]?(\d\d)[-_]?(\d\d)[-_T ]?(\d\d)[-_:]?(\d\d)[-_:]?(\d\d)?(?!\d)"
 )
@@ -69,12 +71,23 @@ def usual_step(times: Times) -> float | None:
     return float(np.quantile(steps, 0.5, method="lower")) if len(steps) else None
 
 
-def locate(times: Times, wanted: Times, minutes: float) -> NDArray[np.intp]:
+def nominal_step(times: Times) -> float | None:
+    """The step that a feed aims at: `usual_step` without the jitter of its clock."""
+    step = usual_step(times)
+    gaps = np.diff(np.unique(times)) / MINUTE
+    if step is None or step < 1:
+        return step
+    single_steps = gaps[abs(gaps - step) < step / 2]
+    is_exact = np.ptp(single_steps) == 0 and step % 0.5 == 0
+    return step if is_exact else float(_STEPS[np.argmin(abs(_STEPS - single_steps.mean()))])
+
+
+def locate(times: Times, wanted: Times, minutes: float, jitter: float = JITTER) -> NDArray[np.intp]:
     """The index of each wanted time in sorted `times`, or -1. `minutes` is the model's time step."""
     later = np.searchsorted(times, wanted).clip(max=len(times) - 1)
     earlier = (later - 1).clip(min=0)
     nearest = np.where(abs(times[earlier] - wanted) < abs(times[later] - wanted), earlier, later)
-    return np.where(abs(times[nearest] - wanted) / MINUTE <= JITTER * minutes, nearest, -1)
+    return np.where(abs(times[nearest] - wanted) / MINUTE <= jitter * minutes, nearest, -1)
 
 
 def require_step(times: Times, minutes: float, source: str) -> None:

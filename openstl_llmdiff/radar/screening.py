@@ -1,0 +1,110 @@
+"""Finding the frames that a stumbling feed got wrong: cut off, all missing, repeated or blank."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.radar.times import show
+
+WET = 0.05
+"""mm/h. This lies above 0 dBZ, a common code for no echo."""
+RAIN = 0.5
+"""mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
+WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
+"""Rain over this share of the covered area, or over this many km², does not end in one step."""
+PICTURE_PIXELS, PICTURE_LEVELS = 50, 4
+"""With fewer wet pixels or distinct rates, two frames can be equal by chance, as under fixed clutter."""
+
+
+class Screen:
+    """Reads frames of `radar`, each once, and keeps track of those that are left out.
+
+    Attributes:
+        faults: For each frame left out, a clause that names it and says why.
+    """
+
+    def __init__(self, radar: Radar) -> None:
+        self.radar = radar
+        self.faults: list[str] = []
+        self._is_kept = np.ones(len(radar.frames), dtype=bool)
+        self._values: dict[int, NDArray[np.float32]] = {}
+
+    @property
+    def remaining(self) -> NDArray[np.intp]:
+        """The indices of the frames that have not been left out."""
+        return np.flatnonzero(self._is_kept)
+
+    def values(self, index: int) -> NDArray[np.float32]:
+        """(H, W) in linear units."""
+        if index not in self._values:
+            self._values[index] = self.radar.frames[index].linear()
+        return self._values[index]
+
+    def passes(self, chosen: NDArray[np.intp]) -> bool:
+        """Whether the `chosen` frames, oldest first, are all sound. Those that are not are left out."""
+        previous = None
+        for index in chosen:
+            self._screen_time(index)
+            if self._is_kept[index] and previous is not None:
+                self._screen_change(previous, index)
+            if self._is_kept[index]:
+                previous = index
+        return bool(self._is_kept[chosen].all())
+
+    def _screen_time(self, index: int) -> None:
+        """Keep at most one readable frame for the time of this one."""
+        same_time = np.flatnonzero(self._is_kept & (self.radar.times == self.radar.times[index]))
+        readable = [other for other in same_time if self._is_readable(other)]
+        if len(readable) < 2:
+            return
+        first, *others = readable
+        self._is_kept[others] = False
+        if not all(_are_equal(self.values(first), self.values(other)) for other in others):
+            sources = " and ".join(dict.fromkeys(self.radar.frames[other].source for other in readable))
+            time = show(self.radar.times[index])
+            self._leave_out(first, f"the time {time} is repeated in {sources}, with different values")
+
+    def _is_readable(self, index: int) -> bool:
+        try:
+            if np.isnan(self.values(index)).all():
+                self._leave_out(index, f"every pixel of {self._name(index)} is missing")
+        except DataError as error:
+            self._leave_out(index, str(error).removesuffix("."))
+        return bool(self._is_kept[index])
+
+    def _screen_change(self, previous: int, index: int) -> None:
+        before, now = self.values(previous), self.values(index)
+        if _has_vanished(before, now, self.radar.grid.pixel_km):
+            self._leave_out(index, f"{self._name(index)} is suddenly empty after widespread rain")
+        elif self.radar.dated and _are_equal(before, now) and _is_picture(now):
+            self._leave_out(index, f"{self._name(index)} repeats the picture before it")
+
+    def _leave_out(self, index: int, fault: str) -> None:
+        self._is_kept[index] = False
+        self.faults.append(fault)
+
+    def _name(self, index: int) -> str:
+        frame = self.radar.frames[index]
+        if self.radar.dated:
+            return f"{frame.source} at {show(frame.time)}"
+        return f"frame {index + 1} of {frame.source}"
+
+
+def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
+    return bool(((first == second) | (np.isnan(first) & np.isnan(second))).all())
+
+
+def _is_picture(values: NDArray[np.float32]) -> bool:
+    wet = values[values >= WET]
+    return len(wet) >= PICTURE_PIXELS and len(np.unique(wet)) >= PICTURE_LEVELS
+
+
+def _has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:
+    if (now >= WET).any():
+        return False
+    # Rain under a radar that has dropped out is missing, and has not vanished.
+    covered = ~np.isnan(now)
+    rainy = np.count_nonzero(covered & (before >= RAIN))
+    is_large = rainy * pixel_km**2 >= WIDESPREAD_KM2
+    return bool(rainy >= PICTURE_PIXELS and (is_large or rainy >= WIDESPREAD_SHARE * covered.sum()))
