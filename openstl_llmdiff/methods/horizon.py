@@ -1,75 +1,125 @@
-"""One forecast on a grid of any size and for any number of lead times, from a method's fixed task."""
+"""A forecast on a grid of any size and for any number of lead times, from a tiled method's fixed task."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.logging import print_log
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from openstl_llmdiff.core.checks import require_count
-from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.scale import to_codes
+from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.scale import to_codes, to_unit
 from openstl_llmdiff.core.shape import Shape
+from openstl_llmdiff.methods.gaps import fill_gaps
 from openstl_llmdiff.methods.sampling import Sampling
 
-MOST_ROUNDS = 50
-MOST_VALUES = 2**33  # 32 GiB of float32
+# A model that goes on from its own frames can run away: after the third hour, rain grew tenfold on a third
+# of the tiles that we tried.
+LONGEST_ROLL_OUT_MINUTES = 180
 
 Predict = Callable[[Tensor, Sequence[str], Sampling], dict[str, Tensor]]
 
 
+def as_codes(frames: ArrayLike) -> Tensor:
+    """Frames (T, H, W) of codes on 0..255 -> a float32 tensor of its own. Masked pixels become missing.
+
+    Raises:
+        DataError: The frames are not such an array.
+    """
+    if isinstance(frames, Tensor):
+        frames = frames.detach().float().cpu()
+    try:
+        codes = np.ma.asarray(frames, dtype=np.float32).filled(MISSING)
+    except (TypeError, ValueError) as error:
+        raise DataError("Frames must be one array of numbers, with every frame of the same size.") from error
+    if codes.ndim != 3 or not codes.size:
+        raise DataError(f"Frames must have the axes (time, height, width), but their shape is {codes.shape}.")
+    if not ((codes >= 0) & (codes <= MISSING)).all():
+        raise DataError("Frames must be codes from 0 to 255, with 255 and not NaN for a missing pixel.")
+    return torch.from_numpy(codes.copy())
+
+
+def with_gaps(codes: Tensor) -> Tensor:
+    """Observed codes -> values on 0..1, with NaN for missing."""
+    return to_unit(codes).masked_fill_(codes == MISSING, torch.nan)
+
+
 def roll_out(
-    predict: Predict, shape: Shape, observed: Tensor, sampling: Sampling, leads: int | None
-) -> NDArray[np.float32]:
-    """Frames (T, 1, H, W) on 0..1 -> codes (members, leads, H, W). A member goes on from its own frames."""
-    leads = shape.predicted if leads is None else leads
-    height, width = observed.shape[-2:]
-    replace(shape, height=height, width=width).check(observed[None])
-    _check_size(shape, sampling.members, leads, height * width)
+    predict: Predict, shape: Shape, codes: Tensor, sampling: Sampling, leads: int
+) -> Iterator[Tensor]:
+    """Forecast in rounds of the model's own length. Each member goes on from its own latest frames.
+
+    Args:
+        predict: The method's `predict`.
+        shape: The method's task.
+        codes: The observed frames (T, H, W), with 255 for missing.
+        sampling: How the members are drawn.
+        leads: The number of lead times in all.
+
+    Yields:
+        Each round's members (M, T', H, W) on 0..1. A deterministic method gives one member. The next
+        round overwrites them.
+    """
+    height, width = codes.shape[-2:]
+    replace(shape, height=height, width=width).check(codes[None, :, None])
     if leads > shape.predicted:
         message = f"Lead times {shape.predicted + 1} to {leads} are past the model's trained range."
         print_log(message, "current", logging.WARNING)
 
     def advance(frames: Tensor, name: str, members: int) -> Tensor:
-        forecast = predict(frames[None], [name], replace(sampling, members=members))["forecast"][0]
-        return forecast.mul_(_within_reach(frames, shape))
+        """Frames (T, H, W) -> (M, T', H, W). `name` seeds the noise."""
+        fields = predict(frames[None, :, None], [name], replace(sampling, members=members))
+        return fields["forecast"][0, :, :, 0].mul_(_within_reach(frames, shape))
 
-    observed = F.pad(observed, (0, max(0, shape.width - width), 0, max(0, shape.height - height)))
-    first = advance(observed, "forecast", sampling.members)
-    # Where it can, the result takes the place of the first round, so that an ensemble is held only once.
-    size = sampling.members, leads, height, width
-    codes = first[:, :, 0] if first.is_cpu and first[:, :, 0].shape == size else torch.empty(size)
-    for number, frames in enumerate(first):
-        while len(frames) < leads:
-            latest = torch.cat([observed, frames[-shape.observed :]])[-shape.observed :]
-            frames = torch.cat([frames, advance(latest, f"forecast:{number}:{len(frames)}", 1)[0]])
-        codes[number] = to_codes(frames[:leads, 0, :height, :width])
-    codes[len(first) :] = codes[0]
+    padding = (0, max(0, shape.width - width), 0, max(0, shape.height - height))
+    observed = F.pad(fill_gaps(with_gaps(codes)), padding)
+    forecast = advance(observed, "forecast", sampling.members)
+    histories = [observed] * len(forecast)
+    for done in range(0, leads, shape.predicted):
+        if done:
+            for member, frames in enumerate(histories):
+                forecast[member] = advance(frames, f"forecast:{member}:{done}", members=1)[0]
+        if done + shape.predicted < leads:
+            for member, frames in enumerate(histories):
+                histories[member] = torch.cat([frames, forecast[member]])[-shape.observed :].clone()
+        yield forecast[:, : leads - done, :height, :width]
+
+
+def gather_codes(rounds: Iterator[Tensor], members: int, leads: int) -> NDArray[np.float32]:
+    """The rounds of `roll_out` -> codes (members, leads, H, W)."""
+    done = 0
+    for forecast in rounds:
+        if done == 0:
+            size = (members, leads, *forecast.shape[-2:])
+            # Where it can, the result takes the place of the only round, so that an ensemble is held once.
+            codes = forecast if forecast.is_cpu and forecast.shape == size else torch.empty(size)
+        steps = slice(done, done + forecast.shape[1])
+        for member in range(members):
+            codes[member, steps] = to_codes(forecast[member % len(forecast)])
+        done = steps.stop
     return codes.contiguous().numpy()
 
 
-def _check_size(shape: Shape, members: int, leads: int, pixels: int) -> None:
-    require_count("The number of lead times", leads)
-    if leads > MOST_ROUNDS * shape.predicted:
-        raise ConfigError(
-            f"This model goes to {MOST_ROUNDS * shape.predicted} lead times at most, not {leads}."
-        )
-    if members * leads * pixels > MOST_VALUES:
-        raise ConfigError(
-            f"{members} members of {leads} frames of {pixels:,} pixels would take over 32 GiB: "
-            "ask for fewer at a time."
-        )
+def to_linear(forecast: Tensor, members: int) -> Tensor:
+    """One lead time of `roll_out` (M, H, W) -> (members, H, W) in mm/h or kg/m², on the CPU."""
+    linear = np.empty((members, *forecast.shape[-2:]), dtype=np.float32)
+    for member, field in enumerate(forecast):
+        linear[member] = VIL_CURVE.decode(to_codes(field).cpu().numpy())
+    linear[len(forecast) :] = linear[0]
+    return torch.from_numpy(linear)
 
 
 def _within_reach(frames: Tensor, shape: Shape) -> Tensor:
     """Whether a pixel (H, W) has observed rain within one tile. Beyond, a model has no ground for any."""
-    wet = to_codes(frames.amax((0, 1))) > 5  # lower codes stand for no rain
-    for side in shape.width, shape.height:
-        counts = F.pad(wet, (side + 1, side)).cumsum(1, dtype=torch.int32)
-        wet = (counts[:, 2 * side + 1 :] > counts[:, : -2 * side - 1]).T
+    wet = to_codes(frames.amax(dim=0)) > LAST_DRY_CODE
+    # Along the rows and then, transposed, along the columns: a running count finds rain in each window.
+    for reach in shape.width, shape.height:
+        window = 2 * reach + 1
+        counts = F.pad(wet, (reach + 1, reach)).cumsum(dim=1, dtype=torch.int32)
+        wet = (counts[:, window:] > counts[:, :-window]).T
     return wet

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from openstl_llmdiff.methods.horizon import roll_out
+from openstl_llmdiff.methods.horizon import gather_codes, roll_out
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models import Shape
 
@@ -53,8 +53,9 @@ def test_each_member_goes_on_from_its_own_frames(monkeypatch):
         members = [[last + lead * (growth + m / 255) for lead in (1, 2)] for m in range(sampling.members)]
         return {"forecast": torch.stack([torch.stack(frames, 1) for frames in members], 1)}
 
-    observed = torch.tensor([5, 10, 11]).view(3, 1, 1, 1) / 255
-    codes = roll_out(keep_growing, Shape(3, 2, 1, 1), observed, Sampling(members=2), leads=5)
+    observed = torch.tensor([5, 10, 11]).view(3, 1, 1)
+    rounds = roll_out(keep_growing, Shape(3, 2, 1, 1), observed, Sampling(members=2), leads=5)
+    codes = gather_codes(rounds, members=2, leads=5)
     np.testing.assert_allclose(codes[..., 0, 0], [[12, 13, 14, 15, 16], [13, 15, 17, 19, 21]], atol=1e-3)
     assert logged == ["Lead times 3 to 5 are past the model's trained range."]
 

@@ -78,12 +78,19 @@ def test_no_gradient_comes_from_missing_pixels(make_model, stage):
     assert (gradient[..., 5:] != 0).all()
 
 
-def test_missing_input_is_fed_as_dry(make_model):
-    model, dry = make_model(), codes(3, 16, 16).numpy()
-    dry[:, :4] = 0
-    wanted = model.forecast(dry)
-    assert np.array_equal(model.forecast(np.where(dry == 0, 255, dry)), wanted)
-    assert np.array_equal(model.forecast(np.ma.masked_equal(dry, 0)), wanted)
+def test_the_scored_path_feeds_missing_input_as_dry(make_model):
+    model, dry = make_model(), codes(1, 3, 1, 16, 16)
+    dry[..., :4, :] = 0
+    batch = {"target": codes(1, 2, 1, 16, 16), "id": ["storm:0"]}
+    (wanted,) = model.test_step({**batch, "observed": dry})
+    (found,) = model.test_step({**batch, "observed": dry.masked_fill(dry == 0, 255)})
+    assert torch.equal(found["forecast"], wanted["forecast"])
+
+
+def test_masked_pixels_are_missing(make_model):
+    model, frames = make_model(), codes(3, 16, 16).numpy()
+    frames[:, :4] = 255
+    assert np.array_equal(model.forecast(np.ma.masked_equal(frames, 255)), model.forecast(frames))
 
 
 def test_a_forecast_is_float32_codes_for_each_member(make_model):
@@ -99,8 +106,7 @@ def test_a_forecast_is_float32_codes_for_each_member(make_model):
     [
         (np.zeros((4, 16, 16)), {}, "takes 3 frames of 16 x 16 pixels, but the data has 4 frames of 16 x 16"),
         (np.zeros((3, 0, 16)), {}, r"axes \(time, height, width\)"),
-        (np.zeros((3, 16, 16)), {"leads": 101}, "100 lead times at most"),
-        (np.zeros((3, 16, 16)), {"members": 10**8}, "over 32 GiB"),
+        (np.zeros((3, 16, 16)), {"leads": 19}, "18 lead times at most"),
         (np.zeros((1, 3, 16, 16)), {}, r"axes \(time, height, width\)"),
         (np.full((3, 16, 16), np.nan), {}, "not NaN"),
         ([np.zeros((16, 16)), np.zeros((16, 8))], {}, "every frame of the same size"),

@@ -1,0 +1,70 @@
+"""Missing radar for tiled methods, whose networks know no missing value and would take it for dry weather."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from openstl_llmdiff.motion.advection import distance_outside, pixel_coordinates, sample_at
+from openstl_llmdiff.motion.flow import optical_flow
+
+MOTION_FRAMES = 4  # Older frames add little to the motion, at the same cost each.
+
+
+def motion_of(frames: Tensor) -> Tensor:
+    """Frames (T, H, W) on 0..1, NaN for missing -> their motion (1, 2, H, W) in pixels a frame."""
+    latest = frames[-MOTION_FRAMES:]
+    # A radar that drops out would look like motion, so all frames are given the same gaps.
+    ever_missing = latest.isnan().any(dim=0)
+    if ever_missing.any():
+        latest = _fill_from_around(latest.masked_fill(ever_missing, torch.nan))
+    return optical_flow(latest[None])
+
+
+def fill_gaps(frames: Tensor) -> Tensor:
+    """Frames (T, H, W) on 0..1, NaN for missing -> frames without gaps.
+
+    A gap shows the same air as another frame saw it. Air that no frame saw is like the air around it.
+    """
+    if not frames.isnan().any():
+        return frames
+    flow = motion_of(frames)
+    filled = frames.clone()
+    forwards = range(len(frames))
+    for order, displacement in (forwards, -flow), (forwards[::-1], flow):
+        same_air = pixel_coordinates(flow) + displacement
+        for source, target in pairwise(order):
+            carried = sample_at(filled[None, None, source], same_air)[0, 0]
+            filled[target] = torch.where(filled[target].isnan(), carried, filled[target])
+    return _fill_from_around(filled)
+
+
+def _fill_from_around(frames: Tensor) -> Tensor:
+    """Replace each NaN of (T, H, W) by the mean of the nearest values, found on ever coarser grids."""
+    missing = frames.isnan()
+    size = frames.shape[-2:]
+    if not missing.any() or max(size) == 1:
+        return frames.nan_to_num()
+    sums = F.avg_pool2d(frames.nan_to_num(), 2, ceil_mode=True)
+    counts = F.avg_pool2d((~missing).float(), 2, ceil_mode=True)
+    coarse = _fill_from_around(sums / counts)
+    surroundings = F.interpolate(coarse[None], size, mode="bilinear")[0]
+    return torch.where(missing, surroundings, frames)
+
+
+def unseen_air(covered: Tensor, flow: Tensor) -> Iterator[Tensor]:
+    """For each time step without end, whether the air over a pixel (H, W) comes from where no radar looked.
+
+    Args:
+        covered: (H, W), the coverage of the newest frame.
+        flow: (1, 2, H, W) in pixels a step.
+    """
+    coverage = covered.float()[None, None]
+    departure_points = pixel_coordinates(flow) - flow
+    while True:
+        from_gap = sample_at(coverage, departure_points) < 0.5
+        from_outside = distance_outside(departure_points) > 0.5
+        yield (from_gap | from_outside)[0, 0]
+        departure_points = departure_points - sample_at(flow, departure_points)
