@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from openstl_llmdiff.cli.check_data import build_dataset
 from openstl_llmdiff.cli.options import add_config_arguments, config_from
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.data import ArchiveDataset
+from openstl_llmdiff.data.building import build_dataset
 from openstl_llmdiff.products.netcdf import write_pack
 
 

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from openstl_llmdiff.data.radar_mini import build_radar_mini
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="the folder with mrms/ and radar/")
@@ -12,5 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from openstl_llmdiff.data.radar_mini import build_radar_mini
+
     counts = build_radar_mini(args.source.expanduser(), args.out.expanduser())
     print(f"{args.out} holds {', '.join(f'{count} {split}' for split, count in counts.items())} events.")

@@ -17,10 +17,8 @@ from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.data.provenance import fingerprint_of
+from openstl_llmdiff.data.samples import SPLITS, Sample, fixed_subset, make_sample, random_index
 from openstl_llmdiff.data.schedule import Schedule
-from openstl_llmdiff.data.sevir import Sample
-from openstl_llmdiff.data.split import SPLITS, fixed_subset
-from openstl_llmdiff.data.windows import random_symmetry
 from openstl_llmdiff.radar.conversion import Conversion
 from openstl_llmdiff.radar.frames import Part
 from openstl_llmdiff.radar.opening import find_files, open_radar
@@ -30,9 +28,11 @@ from openstl_llmdiff.radar.times import show
 RAINY = 16
 """The lowest code that counts as rain when choosing crops: 0.15 mm/h."""
 CACHE_BYTES = 2**28
+"""What each process may keep of decoded frames, and again of counts of rainy pixels."""
 LARGE_GRID = 2**18
 """Up to this many pixels, it is faster to read whole frames and keep them than to read each crop."""
 REDRAWS = 8
+"""How often a dry training window gives way to another, before a dry crop is accepted."""
 
 
 class ArchiveDataset(Dataset[Sample]):
@@ -42,8 +42,11 @@ class ArchiveDataset(Dataset[Sample]):
         root: A file, Zarr store, folder or glob pattern, or a list of them.
         split: "train", "val" or "test".
         scale: The model's quantity, minutes and pixel_km, to which the frames are converted.
-        val_from, test_from: The first times of these two splits, in UTC.
-        observed, predicted, size: The model's frames in and out, and its side or (height, width).
+        val_from: The first time of the validation split, in UTC.
+        test_from: The first time of the test split.
+        observed: The frames that the model is given.
+        predicted: The frames that it forecasts.
+        size: The side of its grid, or (height, width).
         crops: Training samples for each window in an epoch. They are drawn from torch's global generator.
         augment: Flip and rotate at random.
         subset: Keep a fixed random choice of at most this many samples.
@@ -75,8 +78,12 @@ class ArchiveDataset(Dataset[Sample]):
             ("size", width),
         ):
             require_count(name, value)
-        self.split, self.observed, self.size, self.augment = split, observed, (height, width), augment
-        self.scale, options = Scale(**scale), Reading(**reading or {})
+        self.split = split
+        self.observed = observed
+        self.size = height, width
+        self.augment = augment
+        self.scale = Scale(**scale)
+        options = Reading(**reading or {})
         roots = [root] if isinstance(root, str | Path) else root
         self.files = find_files(roots, options)
         self.name = Path(roots[0]).expanduser().resolve().name
@@ -123,11 +130,9 @@ class ArchiveDataset(Dataset[Sample]):
             window, top, left = self._rainy_crop(window)
         crops = [self._read(frame, self._tile(top, left)) for frame in self.windows[window]]
         frames = torch.from_numpy(np.stack(crops)[:, None])
-        if self.augment:
-            frames = random_symmetry(frames)
         start = show(self.radar.frames[self.windows[window][0]].time)
         name = f"{start.replace(' ', 'T').replace(':', '')}:{top},{left}"
-        return Sample(observed=frames[: self.observed], target=frames[self.observed :], id=name)
+        return make_sample(frames, self.observed, name, self.augment)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_frame", "_row_totals")}
@@ -156,8 +161,8 @@ class ArchiveDataset(Dataset[Sample]):
 
     def _covered_tiles(self) -> np.ndarray:
         """(window, top, left) of the abutting tiles that have coverage at the issue time, wet or dry."""
-        sides = zip(self.conversion.grid.shape, self.size, strict=True)
-        corners = list(product(*(range(whole % side // 2, whole - side + 1, side) for whole, side in sides)))
+        tops, lefts = map(_centred_starts, self.conversion.grid.shape, self.size)
+        corners = list(product(tops, lefts))
         tiles = [
             (window, *corner)
             for window, frames in enumerate(self.windows)
@@ -180,26 +185,32 @@ class ArchiveDataset(Dataset[Sample]):
         totals = self._row_totals(window, least)
         if not totals[-1]:
             return None
-        rank = _draw(int(totals[-1]))
+        rank = random_index(int(totals[-1]))
         row = int(totals.searchsorted(rank, side="right"))
         in_row = self._candidates(window, least, np.s_[row : row + 1, 0 : self.conversion.grid.shape[1]])
-        return row, int(in_row.cumsum().searchsorted(rank - (totals[row - 1] if row else 0), side="right"))
+        rank_in_row = rank - (totals[row - 1] if row else 0)
+        column = int(in_row.cumsum().searchsorted(rank_in_row, side="right"))
+        return row, column
 
     def _rainy_crop(self, window: int) -> tuple[int, int, int]:
         """A crop around a random pixel that is rainy at the issue time. A dry window gives way to another."""
         shape = self.conversion.grid.shape
         for redraw in range(REDRAWS + 1):
-            window = _draw(len(self.windows)) if redraw else int(window)
+            window = random_index(len(self.windows)) if redraw else int(window)
             if pixel := self._random_pixel(window, RAINY):
                 break
         else:
-            pixel = self._random_pixel(window, 0) or divmod(_draw(math.prod(shape)), shape[1])
-        top, left = (
-            min(max(at - _draw(side), 0), whole - side)
-            for at, side, whole in zip(pixel, self.size, shape, strict=True)
-        )
+            pixel = self._random_pixel(window, 0) or divmod(random_index(math.prod(shape)), shape[1])
+        top, left = map(_random_start, pixel, shape, self.size)
         return window, top, left
 
 
-def _draw(count: int) -> int:
-    return int(torch.randint(count, ()))
+def _centred_starts(pixels: int, side: int) -> range:
+    """Where abutting tiles start along an axis, with what is left over shared between its two ends."""
+    return range(pixels % side // 2, pixels - side + 1, side)
+
+
+def _random_start(inside: int, pixels: int, side: int) -> int:
+    """Where a crop starts along an axis, at random, so that it holds the pixel `inside`."""
+    start = inside - random_index(side)
+    return min(max(start, 0), pixels - side)

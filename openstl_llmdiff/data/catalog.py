@@ -1,4 +1,4 @@
-"""SEVIR's CATALOG.csv, as published or as a spreadsheet saved it."""
+"""SEVIR's CATALOG.csv, as published or as a spreadsheet saved it, and its standard split."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.data.split import CUTS, split_of
+from openstl_llmdiff.data.samples import SPLITS
 
 if TYPE_CHECKING:
     import pandas as pd
+
+CUTS = np.array(["2019-01-01T00:00", "2019-06-01T00:00"], dtype="datetime64[s]")
+SPLIT_RULE = "train <= 2019-01-01 00:00 < val <= 2019-06-01 00:00 < test"
 
 COLUMNS = ["id", "file_name", "file_index", "img_type", "time_utc", "data_max", "pct_missing"]
 RESTORE = "correct it, or download the catalog again"
@@ -31,6 +36,11 @@ DATE_FORMATS = (
 CLOCK_FORMATS = (" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", "")
 # How a cell with a fixed number of decimals shows 0, and also the few missing pixels of some real events.
 ROUNDED_ZERO = r"0[.,]0{2,5}|0([.,]0{1,3})? ?%"
+
+
+def split_of(times: pd.Series) -> np.ndarray:
+    """The name of each UTC time's standard split. A time on a cut belongs to the earlier one."""
+    return np.array(SPLITS)[np.searchsorted(CUTS, times.to_numpy(), side="left")]
 
 
 class Catalog:
@@ -137,12 +147,15 @@ class Catalog:
         if readings[0].isna().any():
             slashed = text.str.replace(r"[.-]", "/", regex=True).str.replace(r",?\s+", " ", regex=True)
             patterns = map("".join, product(DATE_FORMATS, CLOCK_FORMATS))
-            readings += [parse(slashed, p) for p in patterns if parse(slashed.head(1), p).notna().all()]
-        self._require(text, max(readings, key=pd.Series.count).notna(), "a time like 2019-05-12 18:30")
+            fit_first_row = [pattern for pattern in patterns if parse(slashed.head(1), pattern).notna().all()]
+            readings += [parse(slashed, pattern) for pattern in fit_first_row]
+        best_reading = max(readings, key=pd.Series.count)
+        self._require(text, best_reading.notna(), "a time like 2019-05-12 18:30")
         readings = [times for times in readings if times.notna().all()]
         # 12.05.19 might be in 2012. A file's year folder says which number is the year, and no more.
         year = self.rows.file_name.str.extract(r"/(\d{4})/", expand=False).astype(float)
-        return [times for times in readings if not ((times.dt.year - year).abs() > 1).any()] or readings
+        in_their_year = [times for times in readings if not ((times.dt.year - year).abs() > 1).any()]
+        return in_their_year or readings
 
     def _require(self, column: pd.Series, valid: pd.Series, expected: str) -> None:
         if not valid.all():

@@ -10,20 +10,28 @@ from torch.utils.data import Dataset
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.data.sevir import Sample
-from openstl_llmdiff.data.split import SPLITS, fixed_subset
-from openstl_llmdiff.data.windows import random_symmetry
+from openstl_llmdiff.data.samples import SPLITS, Sample, fixed_subset, make_sample
 from openstl_llmdiff.radar.frames import readable
 
-VAL_SHARE = 0.2
-"""The export has no times. The standard validation months are about this share of its training file."""
+VALIDATION_ONE_IN = 5
+"""The export has no times. The standard validation months are about a fifth of its training file."""
+STRETCHES = 10
+"""The export lists random events before storm events, so validation takes the end of each of so many equal
+stretches. More would part more windows of one event, which lie near each other."""
 
 
 class OpenSTLExportDataset(Dataset[Sample]):
     """The `IN` and `OUT` arrays (N, H, W, T) of `root/vil_training.h5` and `root/vil_testing.h5`.
 
-    The last fifth of the training file is the validation split. A sample is the last `observed` frames of
-    `IN` and the first `predicted` of `OUT`. `augment` and `subset` are as in `SEVIRDataset`.
+    A fifth of the training file is the validation split.
+
+    Args:
+        root: The folder with the two files.
+        split: "train", "val" or "test".
+        observed: How many of the last frames of `IN` a model is given.
+        predicted: How many of the first frames of `OUT` it forecasts.
+        augment: Flip and rotate at random, from torch's global generator.
+        subset: Keep a fixed random choice of at most this many samples.
     """
 
     def __init__(
@@ -39,9 +47,8 @@ class OpenSTLExportDataset(Dataset[Sample]):
         require_count("observed", observed)
         require_count("predicted", predicted)
         self.observed, self.predicted, self.augment = observed, predicted, augment
-        self.path = (
-            Path(root).expanduser().absolute() / f"vil_{'testing' if split == 'test' else 'training'}.h5"
-        )
+        file_name = "vil_testing.h5" if split == "test" else "vil_training.h5"
+        self.path = Path(root).expanduser().absolute() / file_name
         if not self.path.is_file():
             raise DataError(
                 f"{self.path} does not exist; give the folder of OpenSTL's export as the data root."
@@ -53,11 +60,10 @@ class OpenSTLExportDataset(Dataset[Sample]):
                 f"{self.path} has IN {past} and OUT {future}, but the model needs (N, H, W, T) with "
                 f"{observed} and {predicted} frames; use a config made for these data."
             )
-        cut = past[0] - round(past[0] * VAL_SHARE)
-        rows = {"train": range(cut), "val": range(cut, past[0]), "test": range(past[0])}[split]
-        if not rows:
+        rows = _rows_of(split, count=past[0])
+        if not len(rows):
             raise DataError(f"{self.path} has {past[0]} samples, and none for {split}; export more.")
-        self._rows = np.array(rows)[fixed_subset(len(rows), subset)]
+        self._rows = rows[fixed_subset(len(rows), subset)]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -65,15 +71,23 @@ class OpenSTLExportDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         row = self._rows[index]
         with readable(self.path), h5py.File(self.path) as file:
-            parts = file["IN"][row][..., -self.observed :], file["OUT"][row][..., : self.predicted]
-        codes = np.concatenate(parts, axis=-1)
+            observed = file["IN"][row][..., -self.observed :]
+            target = file["OUT"][row][..., : self.predicted]
+        codes = np.concatenate([observed, target], axis=-1)
         if codes.dtype != np.uint8 and not np.array_equal(codes, codes.round().clip(0, MISSING)):
             raise DataError(
                 f"Sample {row} of {self.path} is not whole codes on 0..255; export the raw values, unscaled."
             )
         frames = torch.from_numpy(codes.astype(np.uint8)).permute(2, 0, 1)[:, None].contiguous()
-        if self.augment:
-            frames = random_symmetry(frames)
-        return Sample(
-            observed=frames[: self.observed], target=frames[self.observed :], id=f"{self.path.stem}:{row}"
-        )
+        return make_sample(frames, self.observed, f"{self.path.stem}:{row}", self.augment)
+
+
+def _rows_of(split: str, count: int) -> np.ndarray:
+    """Which of a file's `count` rows belong to a split."""
+    rows = np.arange(count)
+    if split == "test":
+        return rows
+    stretches = max(1, min(STRETCHES, count // VALIDATION_ONE_IN))
+    ends = [np.array_split(stretch, VALIDATION_ONE_IN)[-1] for stretch in np.array_split(rows, stretches)]
+    validation = np.concatenate(ends)
+    return validation if split == "val" else np.setdiff1d(rows, validation)

@@ -14,14 +14,17 @@ from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.data.archive import RAINY
-from openstl_llmdiff.data.split import SPLITS
+from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.radar.conversion import Conversion, round_codes
 from openstl_llmdiff.radar.opening import find_files, open_radar
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.times import after, locate, show
 
 SCALE = Scale("rain_rate", minutes=10, pixel_km=2)
-SIZE, OBSERVED, FRAMES, RAINY_SHARE = 64, 4, 8, 0.08
+SIZE = 64
+OBSERVED, FRAMES = 4, 8
+RAINY_SHARE = 0.08
+"""A tile is kept if this share of its observed pixels is rainy."""
 HEADER = (
     "id,file_name,file_index,img_type,time_utc,minute_offsets,size_x,size_y,height_m,width_m,"
     "data_min,data_max,pct_missing"
@@ -87,9 +90,11 @@ def _cut(
             indices = locate(radar.times, times, SCALE.minutes)
             if (indices < 0).any():
                 raise DataError(f"{folder} has no file for {show(times[indices < 0][0])}; copy it again.")
-            codes |= {i: _codes(conversion.linear(radar.frames[i])) for i in indices if i not in codes}
-            frames = np.stack([codes[i][:, slice(*cut.columns)] for i in indices])
-            for top, left in product(*(range(0, side - SIZE + 1, cut.stride) for side in frames.shape[1:])):
+            for index in set(indices) - codes.keys():
+                codes[index] = _codes(conversion.linear(radar.frames[index]))
+            frames = np.stack([codes[index][:, slice(*cut.columns)] for index in indices])
+            tops, lefts = (range(0, side - SIZE + 1, cut.stride) for side in frames.shape[1:])
+            for top, left in product(tops, lefts):
                 tile = frames[:, top : top + SIZE, left : left + SIZE]
                 if (tile[:OBSERVED] >= RAINY).mean() >= RAINY_SHARE and tile.max() != MISSING:
                     yield cut.split, times[OBSERVED - 1], tile

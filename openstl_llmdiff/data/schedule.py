@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.data.split import SPLITS
+from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.reading import option
 from openstl_llmdiff.radar.times import JITTER, MINUTE, after, locate, parse_time, require_step, show
@@ -46,9 +46,10 @@ class Schedule:
     def windows(self, split: str, apart: int | None) -> NDArray[np.intp]:
         """(windows, length) indices of frames: all, or those that start `apart` model steps apart."""
         starts: list[int] = []
-        least = (apart - JITTER) * self.minutes if apart else 0
-        for start in np.flatnonzero(self._usable & (self._splits == SPLITS.index(split))):
-            if not starts or (self.times[start] - self.times[starts[-1]]) / MINUTE >= least:
+        least_gap = (apart - JITTER) * self.minutes if apart else 0
+        in_split = self._splits == SPLITS.index(split)
+        for start in np.flatnonzero(self._usable & in_split):
+            if not starts or (self.times[start] - self.times[starts[-1]]) / MINUTE >= least_gap:
                 starts.append(int(start))
         if not starts:
             raise DataError(

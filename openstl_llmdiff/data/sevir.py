@@ -2,28 +2,76 @@
 
 import logging
 import shlex
+from dataclasses import asdict, dataclass
+from functools import reduce
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from mmengine.logging import print_log
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.data.catalog import Catalog
+from openstl_llmdiff.data.catalog import SPLIT_RULE, Catalog
 from openstl_llmdiff.data.provenance import fingerprint_of
-from openstl_llmdiff.data.split import RULE, SPLITS, fixed_subset
+from openstl_llmdiff.data.samples import SPLITS, Sample, fixed_subset, make_sample
 from openstl_llmdiff.data.vil_file import VILFile, find_file
-from openstl_llmdiff.data.windows import Window, random_symmetry
+
+BAND_BYTES = 2**17  # Moving time to the front is over twice as fast in bands of rows that stay in the cache.
 
 
-class Sample(TypedDict):
-    """uint8 codes of shape (T, 1, H, W), and the name `<event>:<first stored frame>`."""
+@dataclass(frozen=True)
+class Window:
+    """How an event is cut into samples. Lengths and stride count the frames that `frame_step` keeps."""
 
-    observed: Tensor
-    target: Tensor
-    id: str
+    observed: int
+    predicted: int
+    stride: int
+    frame_step: int
+    pool: int
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            require_count(name, value)
+
+    @property
+    def span(self) -> int:
+        """Stored frames from a window's first to its last."""
+        return (self.observed + self.predicted - 1) * self.frame_step + 1
+
+    def starts(self, shape: tuple[int, int, int], source: object) -> range:
+        """The stored frame at which each window of an (H, W, T) event from `source` begins."""
+        height, width, frames = shape
+        if frames < self.span:
+            raise DataError(
+                f"A window of {self.observed} observed and {self.predicted} predicted frames spans "
+                f"{self.span}, but the events of {source} have {frames}; use a config made for these data."
+            )
+        if height % self.pool or width % self.pool:
+            raise DataError(
+                f"pool={self.pool} does not divide the {height} x {width} grid of {source}; "
+                "choose a pool that does."
+            )
+        return range(0, frames - self.span + 1, self.stride * self.frame_step)
+
+    def cut(self, event: np.ndarray, start: int) -> Tensor:
+        """(H, W, T) codes -> (observed + predicted, 1, H / pool, W / pool).
+
+        Pooling takes the maximum, so a block with a missing pixel is missing.
+        """
+        pool = self.pool
+        # Pooling first works on whole runs of memory, and leaves less to transpose.
+        event = reduce(np.maximum, (event[row::pool] for row in range(pool)))
+        event = reduce(np.maximum, (event[:, column::pool] for column in range(pool)))
+        stored = event[..., start : start + self.span : self.frame_step].transpose(2, 0, 1)
+        frames = np.empty(stored.shape, dtype=np.uint8)
+        rows = max(1, BAND_BYTES // event[0].size)
+        for row in range(0, len(event), rows):
+            frames[:, row : row + rows] = stored[:, row : row + rows]
+        return torch.from_numpy(frames[:, None])
 
 
 class _Location(NamedTuple):
@@ -40,13 +88,18 @@ class SEVIRDataset(Dataset[Sample]):
     Args:
         root: The folder with CATALOG.csv, or with `split_by="folder"` the one above the splits' folders.
         split: "train", "val" or "test".
-        observed, predicted, stride: A window's two parts and the step to the next, in kept frames.
+        observed: The frames that a model is given.
+        predicted: The frames that it forecasts.
+        stride: The frames from one window's start to the next, counted after `frame_step`.
         frame_step: Keep every n-th frame.
         pool: Keep the maximum of each n x n block of pixels.
         augment: Flip and rotate at random, from torch's global generator.
         subset: Keep a fixed random choice of at most this many windows.
         allow_partial: Go on when files of the split are absent; `partial` then says so.
         split_by: "date" for SEVIR's standard split, "folder" for everything in `root/<split>`.
+
+    Raises:
+        DataError: The catalog or a file that the split needs is absent or damaged.
     """
 
     def __init__(
@@ -65,8 +118,6 @@ class SEVIRDataset(Dataset[Sample]):
     ) -> None:
         require_choice("split", split, SPLITS)
         require_choice("split_by", split_by, ("date", "folder"))
-        if subset is not None:
-            require_count("subset", subset)
         self.window = Window(observed, predicted, stride, frame_step, pool)
         self.augment = augment
         self.name = Path(root).expanduser().resolve().name
@@ -74,7 +125,7 @@ class SEVIRDataset(Dataset[Sample]):
         catalog = Catalog(_find_catalog(Path(root).expanduser(), split, split_by))
         events = catalog.events(split if split_by == "date" else None)
         if events.empty:
-            rule = f" in the {split} split ({RULE})" if split_by == "date" else ""
+            rule = f" in the {split} split ({SPLIT_RULE})" if split_by == "date" else ""
             raise DataError(
                 f"{catalog.path} has no VIL event with pct_missing 0 and an id of its own{rule}; "
                 "use the whole catalog, or other data."
@@ -103,10 +154,7 @@ class SEVIRDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         event, file, file_index, data_max, start = self._locations[index]
         frames = self.window.cut(file.read(file_index, data_max), start)
-        if self.augment:
-            frames = random_symmetry(frames)
-        observed = self.window.observed
-        return Sample(observed=frames[:observed], target=frames[observed:], id=f"{event}:{start}")
+        return make_sample(frames, self.window.observed, f"{event}:{start}", self.augment)
 
 
 def _find_catalog(root: Path, split: str, split_by: str) -> Path:
@@ -146,7 +194,8 @@ def _open_files(catalog: Catalog, names: list[str], split: str, allow_partial: b
     for name, file in files.items():
         # Reading is the check: the last event shows a file that is too short, the last wet one a zeroed tail.
         rows = catalog.rows[catalog.rows.file_name == name].sort_values("file_index")
-        for last in (*rows.tail(1).itertuples(), *rows[rows.data_max > 0].tail(1).itertuples()):
+        wet_rows = rows[rows.data_max > 0]
+        for last in (*rows.tail(1).itertuples(), *wet_rows.tail(1).itertuples()):
             file.read(last.file_index, last.data_max)
         file.close()
     grids = {file.event_shape[:2]: file.path for file in files.values()}

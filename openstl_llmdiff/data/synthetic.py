@@ -12,7 +12,7 @@ from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.files import replacing
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.data.split import SPLITS
+from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.data.storms import simulate_storms
 
 MARK = "openstl-llmdiff synthetic storms"
@@ -40,13 +40,25 @@ def write_storms(
 ) -> None:
     """Write `events[split]` storms for each split, dated so that SEVIR's standard split separates them.
 
-    Storms from an earlier call are replaced; any other catalog or data in the way is an error.
+    Storms from an earlier call are replaced.
+
+    Args:
+        root: The folder, which becomes a SEVIR root.
+        events: The number of storms for any of "train", "val" and "test".
+        frames: The length of each storm.
+        size: The side of a frame in pixels, or (height, width).
+        minutes: The time between frames, as the catalog states it.
+        seed: With the split's name, it decides the storms.
+
+    Raises:
+        DataError: Another catalog or data file is in the way, or the folder cannot be written to.
     """
     height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     for name, value in {"frames": frames, "height": height, "width": width}.items():
         require_count(name, value)
-    for name, value in {"seed": seed, **{f"events[{split!r}]": n for split, n in events.items()}}.items():
-        require_count(name, value, least=0)
+    require_count("seed", seed, least=0)
+    for split, count in events.items():
+        require_count(f"events[{split!r}]", count, least=0)
     if not set(events) <= set(SPLITS) or not any(events.values()):
         raise ConfigError(f"events is {events!r}; give a number of storms for any of {', '.join(SPLITS)}.")
     minutes = Scale("vil", minutes, pixel_km=1).minutes

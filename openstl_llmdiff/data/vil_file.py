@@ -12,8 +12,8 @@ from openstl_llmdiff.core.errors import DataError
 
 def find_file(root: Path, name: str) -> Path | None:
     """The catalog's `vil/<year>/<file>` under `root/data`, under `root`, or with the year in `root`."""
-    places = (root / "data" / name, root / name, root / name.removeprefix("vil/"))
-    return next((path for path in places if path.is_file()), None)
+    candidates = (root / "data" / name, root / name, root / name.removeprefix("vil/"))
+    return next((path for path in candidates if path.is_file()), None)
 
 
 class VILFile:
