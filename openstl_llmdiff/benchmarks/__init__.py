@@ -1,1 +1,12 @@
 """Speed measurements against the reference implementation and other peers."""
+
+BENCHMARKS = (
+    "attention",
+    "model",
+    "forecast",
+    "data",
+    "scores",
+    "memory",
+    "startup",
+)
+"""Each is a module of this package whose `run(options)` yields a list of results for each case."""

@@ -20,6 +20,7 @@ SHAPES = {
 
 
 def chosen(cases: Iterable[str], options: Options) -> list[str]:
+    """The cases that the user's `--only` patterns leave."""
     return [case for case in cases if any(fnmatch(case, only) for only in options.only or ["*"])]
 
 
@@ -39,7 +40,8 @@ def contest(
 
     An untimed call comes first. `first` makes it, and may return more figures.
     """
-    calls = {n: call for n, call in calls.items() if n == OURS or not options.peers or n in options.peers}
+    if options.peers:
+        calls = {name: call for name, call in calls.items() if name in (OURS, *options.peers)}
     figures: dict[str, dict[str, float]] = {name: {} for name in calls}
     for name, call in calls.items():
         if first is None:
@@ -55,6 +57,7 @@ def contest(
 
 
 def require_close(ours: Tensor, theirs: Tensor, tolerance: float, what: str) -> None:
+    """Raise an `AssertionError` about `what` if its relative error is over `tolerance`."""
     error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
     if not error <= tolerance:
         raise AssertionError(

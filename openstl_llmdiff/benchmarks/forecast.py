@@ -24,6 +24,7 @@ FAST_CASES = {
 
 
 def run(options: Options) -> Iterator[list[Result]]:
+    """Time the paper's model against the machine's ceilings, and the fast recipe against STEPS."""
     # On a CPU, 20 steps take a quarter of an hour, and so have to be asked for.
     usual = 20 if options.device.type == "cuda" else 2
     for steps in (2, 20) if options.only else (usual,):

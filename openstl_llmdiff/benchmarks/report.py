@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from openstl_llmdiff.core.errors import ConfigError
+
 OURS, REFERENCE = "ours", "reference"
 Row = dict[str, Any]
 
@@ -21,6 +23,18 @@ class Options:
     peers: Sequence[str] | None = None
     only: Sequence[str] | None = None  # a case runs if its name matches one of these shell patterns
     repeats: int | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.batches or [1]) < 1 or (self.repeats is not None and self.repeats < 1):
+            raise ConfigError("--batch and --repeats must be at least 1.")
+
+
+def find_device(name: str | None) -> torch.device:
+    """The device of that name, or else a GPU if there is one."""
+    has_gpu = torch.cuda.is_available()
+    if name == "cuda" and not has_gpu:
+        raise ConfigError("PyTorch sees no CUDA device. Use --device cpu.")
+    return torch.device(name or ("cuda" if has_gpu else "cpu"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,8 @@ def speedups(results: Iterable[Result]) -> dict[tuple[str, str], float]:
     rivals: dict[tuple[str, str], float] = {}
     for result in results:
         if "ms" in result.figures and not result.floor:
-            times, key = ours if result.implementation == OURS else rivals, (result.task, result.case)
+            times = ours if result.implementation == OURS else rivals
+            key = result.task, result.case
             times[key] = min(result.figures["ms"], times.get(key, result.figures["ms"]))
     return {key: rivals[key] / ms for key, ms in ours.items() if key in rivals}
 
@@ -58,18 +73,13 @@ def summary(results: Sequence[Result]) -> list[Row]:
 
     rows = []
     for (task, group), cases in sorted(groups.items()):
-        ours, theirs = ([figures.get((task, case, n), {}) for case in cases] for n in (OURS, REFERENCE))
+        ours = [figures.get((task, case, OURS), {}) for case in cases]
+        reference = [figures.get((task, case, REFERENCE), {}) for case in cases]
         values = {
             "speed-up": [ratios[task, case] for case in cases],
             "copy_share": [found["copy_share"] for found in ours if "copy_share" in found],
-            **{
-                f"{name} / reference": [
-                    a[name] / b[name]
-                    for a, b in zip(ours, theirs, strict=True)
-                    if a.get(name) and b.get(name)
-                ]
-                for name in ("peak_mb", "saved_mb")
-            },
+            "peak_mb / reference": _shares("peak_mb", ours, reference),
+            "saved_mb / reference": _shares("saved_mb", ours, reference),
         }
         means = {name: statistics.geometric_mean(found) for name, found in values.items() if found}
         row = {"task": task, "group": group, "cases": len(cases), "worst": min(values["speed-up"]), **means}
@@ -79,18 +89,18 @@ def summary(results: Sequence[Result]) -> list[Row]:
     return rows
 
 
+def _shares(name: str, ours: Sequence[Row], reference: Sequence[Row]) -> list[float]:
+    """Our figure `name` over the reference's, on each case where both have it."""
+    pairs = zip(ours, reference, strict=True)
+    return [mine[name] / theirs[name] for mine, theirs in pairs if mine.get(name) and theirs.get(name)]
+
+
 def describe(results: Sequence[Result]) -> str:
     """A Markdown table for each task, then the summary and any failures."""
-    ratios, sections = speedups(results), []
+    ratios = speedups(results)
+    sections = []
     for task in dict.fromkeys(result.task for result in results):
-        rows: dict[str, Row] = {}
-        for result in (result for result in results if result.task == task):
-            row = rows.setdefault(result.case, {"case": result.case})
-            if "ms" in result.figures or result.failure:
-                row[f"{result.implementation} ms"] = result.figures.get("ms", "failed")
-            for name in "matrix_share", "copy_share", "peak_mb", "saved_mb":
-                if name in result.figures and result.implementation in (OURS, REFERENCE):
-                    row[f"{result.implementation} {name}"] = result.figures[name]
+        rows = _rows_by_case(result for result in results if result.task == task)
         for case, row in rows.items():
             if (task, case) in ratios:
                 row["speed-up"] = ratios[task, case]
@@ -103,6 +113,19 @@ def describe(results: Sequence[Result]) -> str:
     return "\n\n".join([*sections, *failures])
 
 
+def _rows_by_case(results: Iterable[Result]) -> dict[str, Row]:
+    """Every implementation's time, and the other figures of ours and of the reference."""
+    rows: dict[str, Row] = {}
+    for result in results:
+        row = rows.setdefault(result.case, {"case": result.case})
+        if "ms" in result.figures or result.failure:
+            row[f"{result.implementation} ms"] = result.figures.get("ms", "failed")
+        if result.implementation in (OURS, REFERENCE):
+            others = {name: value for name, value in result.figures.items() if not name.endswith("ms")}
+            row |= {f"{result.implementation} {name}": value for name, value in others.items()}
+    return rows
+
+
 def _table(rows: Sequence[Row]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     cells = [names, *([_cell(row.get(name, "")) for name in names] for row in rows)]
@@ -112,16 +135,16 @@ def _table(rows: Sequence[Row]) -> str:
 
 
 def _cell(value: str | float) -> str:
-    return (
-        f"{value:.{0 if value >= 100 else 2 if value >= 1 else 3}f}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if not isinstance(value, float):
+        return str(value)
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.2f}" if value >= 1 else f"{value:.3f}"
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
     """One panel for each task, with each implementation's time on each case."""
-    from matplotlib.figure import Figure  # slow to import, and every command loads this module
+    from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import LogLocator
 
     timed = [result for result in results if "ms" in result.figures]

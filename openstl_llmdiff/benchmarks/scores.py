@@ -19,6 +19,7 @@ VARIANTS = (("numba", "qd"), ("numba", "nrg"), ("numpy", "qd"), ("torch", "qd"))
 
 
 def run(options: Options) -> Iterator[list[Result]]:
+    """Time the scores of one sample of each size."""
     for case in chosen(SHAPES, options):
         yield _compare(case, options)
 

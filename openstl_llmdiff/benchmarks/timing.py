@@ -1,6 +1,7 @@
 """Measuring the time and memory of a call, on a CPU or a GPU."""
 
 import importlib.metadata
+import math
 import platform
 import statistics
 import time
@@ -52,10 +53,13 @@ def _wall_ms(call: Call, device: torch.device, repeats: int) -> float:
 def _device_ms(call: Call, device: torch.device, repeats: int, wall_ms: float) -> float:
     filler = torch.empty(2**28, dtype=torch.uint8, device=device)  # several times any L2 cache
     times = []
+    # A large product keeps the GPU busy while the call is queued, so that Python's time is not counted.
+    matrix = torch.randn(4096, 4096, device=device)
+    products = math.ceil(2 * wall_ms / min(_wall_ms(lambda: matrix @ matrix, device, 1) for _ in range(3)))
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The GPU spins for 3 million cycles a millisecond of the call, so that all of it is queued in time.
-        torch.cuda._sleep(int(3e6 * wall_ms))
+        for _ in range(products):
+            matrix @ matrix
         filler.zero_()
         start.record()
         call()
@@ -102,6 +106,7 @@ def copy_bandwidth(device: torch.device) -> float:
 
 
 def describe_machine(device: torch.device) -> dict[str, object]:
+    """The processor's name, the threads and the libraries' versions, to record with results."""
     versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
     for package in "triton", "earthformer":
         versions[package] = next((d.version for d in importlib.metadata.distributions(name=package)), None)

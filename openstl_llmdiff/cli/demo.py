@@ -12,12 +12,14 @@ _EVENTS = {"train": 2048, "val": 16, "test": 32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument(
         "--work-dir", type=Path, default="work_dirs/demo", metavar="DIR", help="(%(default)s)"
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    """Carry out the command."""
     folder = args.work_dir.expanduser()
     config_file = shipped_configs() / "demo" / "llmdiff.py"
     config = read_config(config_file, {"work_dir": str(folder)}, root=str(folder.resolve() / "data"))

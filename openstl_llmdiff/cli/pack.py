@@ -12,11 +12,13 @@ from openstl_llmdiff.products.netcdf import write_pack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add_config_arguments(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.nc", help="write all splits here")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Carry out the command."""
     dataset = build_dataset(config_from(args), "train")
     if not isinstance(dataset, ArchiveDataset):
         raise ConfigError(f"{args.config} does not train on an ArchiveDataset, so there is nothing to pack.")

@@ -118,6 +118,8 @@ class SEVIRDataset(Dataset[Sample]):
     ) -> None:
         require_choice("split", split, SPLITS)
         require_choice("split_by", split_by, ("date", "folder"))
+        if subset is not None:  # before the files are checked, which can take a minute
+            require_count("subset", subset)
         self.window = Window(observed, predicted, stride, frame_step, pool)
         self.augment = augment
         self.name = Path(root).expanduser().resolve().name

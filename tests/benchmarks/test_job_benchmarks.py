@@ -18,7 +18,7 @@ def benchmark(monkeypatch, tmp_path):
     monkeypatch.setitem(model.SCALES, "tiny", (2, 2, 2))
     monkeypatch.setitem(data.STORED, "tiny", (9, 2))
     monkeypatch.setitem(forecast.FAST_CASES, "tiny", ("radar_mini", Shape(4, 4, 64, 64)))
-    monkeypatch.setattr("openstl_llmdiff.cli.benchmark.plot", lambda *_: None)
+    monkeypatch.setattr("openstl_llmdiff.benchmarks.suite.plot", lambda *_: None)
 
     def run(*arguments):
         main(["benchmark", *arguments, "--only", "tiny", "--repeats", "1", "--out", str(tmp_path / "b.json")])

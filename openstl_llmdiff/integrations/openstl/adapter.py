@@ -35,6 +35,7 @@ def settings_for(method: Callable[..., Method], args: Settings) -> dict[str, Any
 
 
 def network_of(args: Settings) -> dict[str, Any]:
+    """The settings of the network, which is an Earthformer unless they name another type."""
     return {"type": "Earthformer", **(args.get("network") or {})}
 
 
@@ -64,13 +65,16 @@ class EarthformerMethod(Base_method):
 
     @property
     def rate(self) -> float:
+        """The peak learning rate of `stage`."""
         return self.hparams.lr
 
     def setup(self, stage: str) -> None:
+        """Let distributed training pass over weights that get no gradient."""
         # Some weights get no gradient, and OpenSTL's "ddp" has no public way to be told so afterwards.
         getattr(self.trainer.strategy, "_ddp_kwargs", {})["find_unused_parameters"] = True
 
     def on_train_start(self) -> None:
+        """Measure the range of the training values, unless it is known."""
         if not self.values.known:
             loader = self.trainer.train_dataloader
             self.model.shape.check(*(frames[None] for frames in loader.dataset[0]))
@@ -78,6 +82,7 @@ class EarthformerMethod(Base_method):
             self.values.measure(DataLoader(loader.dataset, num_workers=getattr(loader, "num_workers", 0)))
 
     def configure_optimizers(self) -> dict[str, Any]:
+        """OpenSTL's optimiser and schedule, for the weights and epochs of `stage`."""
         settings = SimpleNamespace(**{**self.hparams, "lr": self.rate})
         optimiser, scheduler, by_epoch = get_optim_scheduler(
             settings, len(self.epochs), self.stage, settings.steps_per_epoch
@@ -86,12 +91,14 @@ class EarthformerMethod(Base_method):
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Step one of PyTorch's schedulers or one of timm's."""
         if isinstance(scheduler, LRScheduler):
             scheduler.step()
         else:  # timm's are told the epoch that comes next
             scheduler.step(self.current_epoch + 1 - self.epochs.start)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Clip the gradients' norm at `clip_grad`, if that is set."""
         if limit := self.hparams.get("clip_grad"):
             nn.utils.clip_grad_norm_(self.stage.parameters(), limit)
 
@@ -102,12 +109,14 @@ class EarthformerMethod(Base_method):
         return [self.values.to_unit(x) for x in frames]
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        """The method's own loss on a batch of inputs and targets."""
         observed, target = self._enter(*batch)
         loss = self.stage.loss(observed, target, torch.ones_like(target, dtype=torch.bool))
         self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True)
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        """OpenSTL's criterion on the mean of a small ensemble."""
         loss = self.criterion(self.ensemble(batch[0], self.stage.validation).mean(1), batch[1])
         self.log("val_loss", loss, on_epoch=True, sync_dist=True)
         return loss

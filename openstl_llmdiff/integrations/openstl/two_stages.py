@@ -39,10 +39,12 @@ class LLMDiffMethod(EarthformerMethod):
 
     @property
     def stage(self) -> Method:
+        """The method that trains and forecasts now."""
         return self.model if self.in_stage2 else self.model.stage1
 
     @property
     def epochs(self) -> range:
+        """The epochs that `stage` trains in."""
         if self.hparams.get("stage1_ckpt"):
             return range(self.hparams.epoch)
         first = self.hparams.get("stage1_epoch")
@@ -57,9 +59,11 @@ class LLMDiffMethod(EarthformerMethod):
 
     @property
     def rate(self) -> float:
+        """The peak learning rate of `stage`."""
         return self.hparams.lr if self.in_stage2 else self.hparams.get("stage1_lr") or self.hparams.lr
 
     def setup(self, stage: str) -> None:
+        """Before a fit, take a supplied stage 1 or make ours trainable."""
         super().setup(stage)
         if stage == "fit" and not self.in_stage2:
             if supplied := self.hparams.get("stage1_ckpt"):
@@ -75,6 +79,7 @@ class LLMDiffMethod(EarthformerMethod):
         return super().configure_optimizers()
 
     def on_train_epoch_start(self) -> None:
+        """Go on to stage 2 with the best stage 1, once its epochs are over."""
         if not self.in_stage2 and self.current_epoch >= self.epochs.stop:
             self._finish_stage1(getattr(self.trainer.checkpoint_callback, "best_model_path", ""))
             self.trainer.strategy.setup_optimizers(self.trainer)
@@ -82,6 +87,7 @@ class LLMDiffMethod(EarthformerMethod):
                 callback.best_k_models = {}  # or stage 1, whose error is often lower, would stay the best
 
     def on_test_start(self) -> None:
+        """Warn if there is no stage 2 to test yet."""
         if not self.in_stage2:
             warnings.warn("These weights are from before stage 2, so stage 1 is tested alone.", stacklevel=1)
 

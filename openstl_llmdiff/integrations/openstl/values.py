@@ -51,5 +51,6 @@ class ValueRange(nn.Module):
         return (values.float() - low) / (high - low)
 
     def from_unit(self, unit: Tensor) -> Tensor:
+        """The inverse of `to_unit`."""
         low, high = self.bounds[..., None, None]
         return low + unit * (high - low)
