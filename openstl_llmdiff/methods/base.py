@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from llmdiff_kernels import BACKENDS, resolve_backend
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.scale import Scale, to_unit
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.core.shape import Shape
@@ -114,12 +115,17 @@ class BaseMethod(nn.Module, ABC):
         """
 
     @property
+    @abstractmethod
+    def needs(self) -> InputNeeds:
+        """Which radar the method takes, and how far it forecasts."""
+
+    @property
     def members(self) -> int:
         """The size of the ensemble, unless the user asks for another."""
         return 20 if self.stochastic else 1
 
     def constants(self) -> dict[str, Any]:
-        """The numbers that shape a forecast and stand in the code, not in the config."""
+        """The constructor's arguments with all defaults written out, which a checkpoint stores."""
         return {}
 
     def check_dataset(self, dataset: object) -> None:
@@ -249,6 +255,17 @@ class Method(BaseMethod):
 
         The grid is the model's or larger.
         """
+
+    @property
+    def needs(self) -> InputNeeds:
+        """The frames of `shape`, at the step and pixel size of `scale`."""
+        horizon = self.shape.predicted * self.scale.minutes
+        longest = self.most_leads * self.scale.minutes
+        return InputNeeds.fixed(self.scale, self.shape.observed, horizon, longest)
+
+    def constants(self) -> dict[str, Any]:
+        """The task, to which a subclass adds its own settings."""
+        return {"shape": asdict(self.shape), "scale": asdict(self.scale)}
 
     @property
     def members(self) -> int:
