@@ -12,7 +12,6 @@ from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.blocks import CrossBlock, Levels, PositionEmbedding, SelfBlock
 from openstl_llmdiff.models.encoder import Encoder, Stem
 from openstl_llmdiff.models.frames import (
-    LEAK,
     PatchMerge,
     Upsample,
     as_images,
@@ -58,8 +57,9 @@ class Modulation(nn.Module):
 class ConvBlock(nn.Module):
     """A residual pair of convolutions. Being residual, it passes on amplitudes that GroupNorm removes."""
 
-    def __init__(self, embedding: int, width: int) -> None:
+    def __init__(self, embedding: int, width: int, leak: float) -> None:
         super().__init__()
+        self.leak = leak
         self.first = nn.Conv2d(width, width, 3, padding=1)
         self.norm = GroupNorm(width)
         self.modulation = Modulation(embedding, width)
@@ -67,7 +67,7 @@ class ConvBlock(nn.Module):
 
     def forward(self, tokens: Tensor, step: Tensor) -> Tensor:
         hidden = as_tokens(self.norm(self.first(as_images(tokens))), len(tokens))
-        hidden = F.leaky_relu(self.modulation(hidden, step), LEAK)
+        hidden = F.leaky_relu(self.modulation(hidden, step), self.leak)
         return tokens + as_tokens(self.second(as_images(hidden)), len(tokens))
 
 
@@ -88,7 +88,8 @@ class AttentionBlock(nn.Module):
 class Denoiser(nn.Module):
     """Estimates the noise, or the velocity, in noisy future frames. The defaults are the paper's widths.
 
-    For each channel of the frames, it reads `guides` fields besides the noisy one and writes `answers`.
+    For each channel of the frames, it reads `condition_fields` beside the noisy one, and writes
+    `output_fields`.
     """
 
     def __init__(
@@ -97,8 +98,8 @@ class Denoiser(nn.Module):
         stem: Stem = PAPER_STEM,
         levels: Levels = PAPER_LEVELS,
         llama: LlamaLayer | None = None,
-        guides: int = 1,
-        answers: int = 1,
+        condition_fields: int = 1,
+        output_fields: int = 1,
     ) -> None:
         super().__init__()
         self.encoder = Encoder(shape, stem, levels, global_vectors=0, llama=llama)
@@ -107,16 +108,17 @@ class Denoiser(nn.Module):
 
         # The decoder's convolutions follow each merge, so little runs at full resolution.
         self.scales = tuple(stem.scales)
+        self.leak = stem.leak
         widths = [*stem.widths, 2 * stem.widths[-1]]
         patches = [width * scale**2 for width, scale in zip(stem.widths, stem.scales, strict=True)]
-        self.enter = nn.Conv2d((1 + guides) * shape.channels, widths[0], 3, padding=1)
+        self.enter = nn.Conv2d((1 + condition_fields) * shape.channels, widths[0], 3, padding=1)
         self.merges = nn.ModuleList(map(nn.Linear, patches, widths[1:]))
-        self.convs_down = nn.ModuleList(ConvBlock(embedding, width) for width in widths[1:])
-        self.convs_up = nn.ModuleList(ConvBlock(embedding, width) for width in widths[1:])
+        self.convs_down = nn.ModuleList(ConvBlock(embedding, width, stem.leak) for width in widths[1:])
+        self.convs_up = nn.ModuleList(ConvBlock(embedding, width, stem.leak) for width in widths[1:])
         self.expands = nn.ModuleList(map(nn.Linear, widths[1:], patches))
         self.modulation = Modulation(embedding, widths[0])
-        self.leave = nn.Conv2d(widths[0], answers * shape.channels, 3, padding=1)
-        if answers > 1:  # gains, which should start by changing nothing
+        self.leave = nn.Conv2d(widths[0], output_fields * shape.channels, 3, padding=1)
+        if output_fields > 1:  # gains, which should start by changing nothing
             for weight in self.leave.parameters():
                 nn.init.zeros_(weight)
 
@@ -139,7 +141,7 @@ class Denoiser(nn.Module):
         return self.encoder(observed)
 
     def forward(self, noisy: Tensor, condition: Tensor, steps: Tensor, memory: Sequence[Tensor]) -> Tensor:
-        """Noisy frames (B, T', C, H, W) at `steps` (B,), and the guides, such as stage 1 -> the answers."""
+        """Noisy frames (B, T', C, H, W) at `steps` (B,), and their conditioning -> the output fields."""
         step, batch = self.step(steps), len(noisy)
         tokens = self.encoder.canvas.enter(torch.cat([noisy, condition], dim=2))
         tokens = as_tokens(self.enter(as_images(tokens)), batch)
@@ -151,7 +153,7 @@ class Denoiser(nn.Module):
         for stage in reversed(range(len(self.scales))):
             patches = self.expands[stage](self.convs_up[stage](tokens, step))
             tokens = skips.pop() + unfold_patches(patches, self.scales[stage])
-        tokens = F.leaky_relu(self.modulation(tokens, step), LEAK)
+        tokens = F.leaky_relu(self.modulation(tokens, step), self.leak)
         return self.encoder.canvas.leave(as_tokens(self.leave(as_images(tokens)), batch))
 
     def _attend(self, tokens: Tensor, step: Tensor, memory: Sequence[Tensor]) -> Tensor:

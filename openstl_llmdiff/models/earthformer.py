@@ -43,7 +43,7 @@ class Earthformer(nn.Module):
 
         widths = [levels.widths[0], *reversed(stem.widths)]
         self.head_up = nn.ModuleList(map(Upsample, widths, widths, reversed(stem.scales)))
-        self.head_convs = nn.ModuleList(ConvStack(*pair, stem.convs) for pair in pairwise(widths))
+        self.head_convs = nn.ModuleList(ConvStack(*pair, stem.convs, stem.leak) for pair in pairwise(widths))
         self.out = nn.Linear(widths[-1], shape.channels)
         # Radar varies by about 0.1 on the 0..1 scale, and the last activations by about 1.
         nn.init.normal_(self.out.weight, std=0.1 / widths[-1] ** 0.5)

@@ -25,6 +25,8 @@ class Stem:
     widths: Sequence[int]
     scales: Sequence[int]
     convs: int = 2
+    leak: float = 0.1
+    """The slope of the LeakyReLU below zero."""
 
     def __post_init__(self) -> None:
         if not self.widths or len(self.widths) != len(self.scales):
@@ -67,7 +69,7 @@ class Encoder(nn.Module):
         merged = [*stem.widths[:-1], levels.widths[0]]
         inputs = [shape.channels, *merged[:-1]]
         self.convs = nn.ModuleList(
-            ConvStack(channels, width, stem.convs)
+            ConvStack(channels, width, stem.convs, stem.leak)
             for channels, width in zip(inputs, stem.widths, strict=True)
         )
         self.merges = nn.ModuleList(map(PatchMerge, stem.widths, merged, stem.scales))

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from openstl_llmdiff.models.norm import GroupNorm
 
-LEAK = 0.1
 CPU_PIXELS = 2**17  # With more at once, a CPU's layers spend their time on fresh memory and cache misses.
 
 Layer = Callable[[Tensor], Tensor]
@@ -39,12 +38,12 @@ def as_tokens(images: Tensor, batch: int) -> Tensor:
 class ConvStack(nn.Sequential):
     """`depth` times a 3 x 3 convolution, GroupNorm and LeakyReLU."""
 
-    def __init__(self, inputs: int, width: int, depth: int) -> None:
+    def __init__(self, inputs: int, width: int, depth: int, leak: float) -> None:
         super().__init__()
         for channels in [inputs] + [width] * (depth - 1):
             self.append(nn.Conv2d(channels, width, 3, padding=1))
             self.append(GroupNorm(width))
-            self.append(nn.LeakyReLU(LEAK, inplace=True))
+            self.append(nn.LeakyReLU(leak, inplace=True))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return as_tokens(super().forward(as_images(tokens)), len(tokens))

@@ -67,7 +67,7 @@ def test_upsampling_is_nearest_then_a_convolution(scale):
 @pytest.mark.parametrize("size", [(1, 1), (2, 5)])
 def test_a_convolution_folded_into_the_upsampling_changes_no_pixel(scale, size):
     torch.manual_seed(0)
-    up, convs, tokens = Upsample(3, 5, scale), ConvStack(5, 8, 2), torch.randn(2, 2, *size, 3)
+    up, convs, tokens = Upsample(3, 5, scale), ConvStack(5, 8, 2, 0.1), torch.randn(2, 2, *size, 3)
     torch.testing.assert_close(convs.after(up)(tokens), convs(up(tokens)), atol=1e-4, rtol=1e-4)
 
 

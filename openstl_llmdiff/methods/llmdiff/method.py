@@ -60,7 +60,7 @@ class LLMDiff(Method):
         shared = dict(zip(SHARED_WITH_STAGE1, (shape, scale, attention, precision), strict=True))
         self.stage1 = build(MODELS, stage1, "model.stage1", **shared).requires_grad_(False).eval()
         # A user's own denoiser for the plain recipe need not know of more fields.
-        fields = {"guides": self.guides, "answers": self.answers} if self.answers > 1 else {}
+        fields = {"condition_fields": self.guides, "output_fields": self.answers} if self.answers > 1 else {}
         self.denoiser = self._adopt(build(MODELS, denoiser, "model.denoiser", shape=shape, **fields))
 
     def train(self, mode: bool = True) -> Self:
