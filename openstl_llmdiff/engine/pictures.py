@@ -12,7 +12,7 @@ from torch import Tensor
 from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.engine.loop import unwrapped
-from openstl_llmdiff.evaluation.figure import COLOURS, LEVELS, MISSING_COLOUR
+from openstl_llmdiff.products.colours import COLOURS, LEVELS, MISSING_COLOUR
 
 _MISSING_RGB = tuple(bytes.fromhex(MISSING_COLOUR.removeprefix("#")))
 

@@ -12,31 +12,14 @@ from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.files import replacing
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.core.units import QUANTITIES
+from openstl_llmdiff.products.colours import BOTTOM, MIN_WIDTH, colour_scale, draw_key, figure_box
 
 if TYPE_CHECKING:
-    from matplotlib.cm import ScalarMappable
     from matplotlib.figure import Figure
 
-LEVELS = (0, 16, 31, 59, 74, 100, 133, 160, 181, 219, 255)
-COLOURS = (
-    (77, 77, 77),
-    (40, 190, 40),
-    (25, 150, 25),
-    (10, 105, 10),
-    (10, 75, 10),
-    (245, 245, 0),
-    (237, 172, 0),
-    (240, 110, 0),
-    (160, 0, 0),
-    (231, 0, 255),
-)
-MISSING_COLOUR = "#c8d7eb"
-
 # Lengths in inches.
-PANEL, GAP, TIME_LABEL, LEFT, TOP, BOTTOM = 1.6, 0.06, 0.3, 0.45, 0.35, 1.0
+PANEL, GAP, TIME_LABEL, LEFT, TOP = 1.6, 0.06, 0.3, 0.45, 0.35
 TITLE_LETTER, TITLE_LINE, LABEL_LETTER = 0.1, 0.2, 0.085
-MIN_WIDTH, BAR_WIDTH, BAR_HEIGHT = 7.0, 5.2, 0.16
 
 
 def draw_forecast(
@@ -71,7 +54,7 @@ def draw_forecast(
         for column, frame in enumerate(frames):
             left = margin + column * (panel_width + GAP)
             axes = figure.add_axes(
-                _box(figure, left, bottom, panel_width, panel_height), xticks=[], yticks=[]
+                figure_box(figure, left, bottom, panel_width, panel_height), xticks=[], yticks=[]
             )
             axes.imshow(colours.to_rgba(frame, bytes=True), interpolation="nearest")
             if has_times:
@@ -81,15 +64,6 @@ def draw_forecast(
                 axes.set_ylabel(labels[line], fontsize=11, parse_math=False, usetex=False)
     draw_key(figure, colours, scale, any(np.ma.is_masked(frames) for _, frames in lines))
     save_figure(figure, Path(path))
-
-
-def colour_scale() -> ScalarMappable:
-    """SEVIR's usual colours for codes."""
-    from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import BoundaryNorm, ListedColormap
-
-    palette = ListedColormap(np.divide(COLOURS, 255)).with_extremes(bad=MISSING_COLOUR)
-    return ScalarMappable(BoundaryNorm(LEVELS, len(COLOURS)), palette)
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -115,21 +89,3 @@ def _frames(label: str, values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray
     return np.ma.masked_equal(frames, MISSING) if label in ("Observed", "Truth") else frames
 
 
-def draw_key(figure: Figure, colours: ScalarMappable, scale: Scale, has_missing: bool) -> None:
-    left, bottom = (figure.get_figwidth() - BAR_WIDTH) / 2, BOTTOM - 0.35
-    axes = figure.add_axes(_box(figure, left, bottom, BAR_WIDTH, BAR_HEIGHT))
-    bar = figure.colorbar(colours, cax=axes, orientation="horizontal")
-    bar.set_ticks(LEVELS, labels=[f"{value:.2g}" for value in scale.to_physical(LEVELS)], fontsize=9)
-    bar.set_label(f"{QUANTITIES[scale.quantity].title} ({scale.units})")
-    if has_missing:
-        box = _box(figure, left + BAR_WIDTH + 0.3, bottom, 0.3, BAR_HEIGHT)
-        swatch = figure.add_axes(box, facecolor=colours.cmap.get_bad(), yticks=[])
-        swatch.set_xticks([0.5], ["missing"], fontsize=9)
-
-
-def _box(
-    figure: Figure, left: float, bottom: float, width: float, height: float
-) -> tuple[float, float, float, float]:
-    """A rectangle in inches -> fractions of the figure."""
-    across, up = figure.get_size_inches()
-    return left / across, bottom / up, width / across, height / up

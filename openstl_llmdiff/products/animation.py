@@ -7,7 +7,7 @@ import numpy as np
 
 from openstl_llmdiff.core.files import replacing
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.evaluation.figure import BOTTOM, MIN_WIDTH, colour_scale, draw_key
+from openstl_llmdiff.products.colours import BOTTOM, MIN_WIDTH, colour_scale, draw_key
 from openstl_llmdiff.radar.signature import SIGNATURE
 
 PANEL, TOP, GAP = 4.6, 0.7, 0.1  # inches

@@ -1,0 +1,169 @@
+"""Which products are wanted of a forecast, and the quantities that they summarise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.units import QUANTITIES, Units
+from openstl_llmdiff.products.accumulation import period_ends, period_suffix, total_attributes
+from openstl_llmdiff.products.ensemble import ensemble_mean, ensemble_quantile, exceedance_probability
+from openstl_llmdiff.products.forecast import Forecast
+from openstl_llmdiff.products.times import TimeAxis, time_axis
+
+ACCUMULATION_THRESHOLDS = (1, 5, 10, 20)
+"""In mm: from a wet road to the hourly total at which towns begin to flood."""
+
+MOST_VALUES = 32
+"""Of thresholds, quantiles or periods. Each adds a whole field to every lead time."""
+
+PRODUCTS: dict[str, Callable[[xr.DataArray, Quantity], xr.DataArray | None]] = {
+    "mean": lambda members, quantity: ensemble_mean(members),
+    "probability": lambda members, quantity: exceedance_probability(members, quantity.thresholds),
+    "quantile": lambda members, quantity: (
+        ensemble_quantile(members, quantity.quantiles) if quantity.quantiles else None
+    ),
+}
+"""What is derived from the members (member, y, x) of each quantity, or None if it is not wanted.
+
+A line here puts a product into the Dataset, the NetCDF file, the GeoTIFFs and the map. Its function returns a
+DataArray with a `long_name` and `units`, and at most one new axis before the grid's.
+"""
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """Something that each member forecasts: its rate at each lead time, or its total over each period.
+
+    Attributes:
+        name: Of its variable, such as "rain_rate" or "accumulation_60min".
+        units: What its values are. A total over `period` is linear in mm.
+        attributes: CF's attributes of its members.
+        lead_minutes: When it is valid. For a total, these are the periods' ends.
+        axis: The same times as CF's coordinates.
+        thresholds: Of its probabilities.
+        quantiles: The levels of its quantiles.
+        period: The minutes of a total, or None for the quantity at each lead time.
+    """
+
+    name: str
+    units: Units
+    attributes: dict[str, str]
+    lead_minutes: tuple[float, ...]
+    axis: TimeAxis
+    thresholds: tuple[float, ...]
+    quantiles: tuple[float, ...]
+    period: float | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its values are those that a model gives, in mm/h or kg/m²."""
+        return self.name in ("rain_rate", "vil")
+
+    def summarise(self, members: xr.DataArray) -> dict[str, xr.DataArray]:
+        """Every product of `members`, by the name of its variable."""
+        products = {}
+        for kind, derive in PRODUCTS.items():
+            if (product := derive(members, self)) is not None:
+                products[f"{self.name}_{kind}"] = product
+        probability = f"{self.name}_probability"
+        if self.period is None:
+            return {"exceedance_probability" if n == probability else n: p for n, p in products.items()}
+        # Every period shares this axis, and so its description.
+        thresholds = products[probability]["threshold"].assign_attrs(long_name="threshold of a rain total")
+        products[probability] = products[probability].assign_coords(threshold=thresholds)
+        products[probability] = products[probability].rename(threshold="accumulation_threshold")
+        return products
+
+
+@dataclass(frozen=True)
+class Request:
+    """The products that are wanted. Each attribute is the option of `llmdiff predict` with that name.
+
+    Attributes:
+        quantity: Of the members and their products. The default is the model's.
+        thresholds: Of the probabilities, in the quantity's units. The default depends on the quantity.
+        quantiles: Levels from 0 to 1, for the members and for each total.
+        accumulate: The minutes of each kind of total.
+        accumulation_thresholds: Of the totals' probabilities, in mm.
+        members: Whether the members themselves are kept.
+    """
+
+    quantity: str | None = None
+    thresholds: Sequence[float] | None = None
+    quantiles: Sequence[float] = ()
+    accumulate: Sequence[float] = ()
+    accumulation_thresholds: Sequence[float] | None = None
+    members: bool = True
+
+    def __post_init__(self) -> None:
+        for name in "thresholds", "quantiles", "accumulate", "accumulation_thresholds":
+            values = getattr(self, name)
+            option = "--" + name.replace("_", "-")
+            if values is not None and (len(values) > MOST_VALUES or not np.isfinite(values).all()):
+                raise ConfigError(f"{option} takes up to {MOST_VALUES} finite numbers; give such.")
+        if self.accumulation_thresholds is not None and not len(self.accumulate):
+            raise ConfigError("--accumulation-thresholds has no totals to apply to; add --accumulate MINUTES.")
+
+    def quantities(self, forecast: Forecast) -> list[Quantity]:
+        """The quantity at each lead time, and then each total.
+
+        Raises:
+            ConfigError: The forecast cannot give what is wanted.
+        """
+        totals = [self._total(forecast, minutes) for minutes in _distinct(self.accumulate)]
+        return [self._at_lead_times(forecast), *totals]
+
+    def _at_lead_times(self, forecast: Forecast) -> Quantity:
+        quantity = self.quantity or forecast.units.quantity
+        step = forecast.lead_minutes[0]
+        units = Units(quantity, minutes=step, zr=forecast.units.zr)
+        if quantity not in QUANTITIES or not units.converts_to(forecast.units.quantity):
+            raise ConfigError(f"The model's {forecast.units} cannot be converted to {quantity}; choose another.")
+        kind = QUANTITIES[quantity]
+        is_total = quantity == "accumulation"
+        axis = time_axis(forecast.issue_time, forecast.lead_minutes, period=step if is_total else None)
+        attributes = {"long_name": str(units), "units": kind.cf_units}
+        if kind.standard_name:
+            attributes["standard_name"] = kind.standard_name
+        if is_total:
+            attributes["cell_methods"] = f"{axis.dim}: sum"
+        thresholds = self._thresholds(units, forecast.highest_value)
+        return Quantity(
+            quantity, units, attributes, forecast.lead_minutes, axis, thresholds, _distinct(self.quantiles)
+        )
+
+    def _thresholds(self, units: Units, highest_value: float) -> tuple[float, ...]:
+        low, high = units.from_linear(np.array([0.0, highest_value]))
+        if self.thresholds is None:
+            return tuple(level for level in QUANTITIES[units.quantity].thresholds if level <= high)
+        for level in self.thresholds:
+            if not low < level <= high:
+                upper = f" and up to {high:.3g}" if np.isfinite(high) else ""
+                raise ConfigError(
+                    f"The threshold {level:g} is outside the model's range for {units}; "
+                    f"choose one above {low:g}{upper}."
+                )
+        return _distinct(self.thresholds)
+
+    def _total(self, forecast: Forecast, minutes: float) -> Quantity:
+        if not forecast.units.converts_to("rain_rate"):
+            raise ConfigError(f"The model's {forecast.units} is not rain, so it has no total; drop --accumulate.")
+        given = self.accumulation_thresholds
+        thresholds = _distinct(ACCUMULATION_THRESHOLDS if given is None else given)
+        if min(thresholds) <= 0:
+            raise ConfigError(f"Every total reaches {min(thresholds):g} mm; choose thresholds above 0.")
+        ends, suffix = period_ends(minutes, forecast.lead_minutes), period_suffix(minutes)
+        axis = time_axis(forecast.issue_time, ends, period=minutes, suffix=suffix)
+        attributes = total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"}
+        units = replace(forecast.units, quantity="accumulation", minutes=minutes)
+        quantiles = _distinct(self.quantiles)
+        return Quantity(f"accumulation{suffix}", units, attributes, ends, axis, thresholds, quantiles, minutes)
+
+
+def _distinct(values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(sorted({float(value) for value in values}))
