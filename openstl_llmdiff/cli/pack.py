@@ -8,7 +8,7 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.data import ArchiveDataset
 from openstl_llmdiff.data.building import build_dataset
-from openstl_llmdiff.products.netcdf import write_pack
+from openstl_llmdiff.data.pack import write_pack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

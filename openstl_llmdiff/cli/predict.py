@@ -16,8 +16,7 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.core.units import QUANTITIES
 from openstl_llmdiff.products.animation import animate_forecast
-from openstl_llmdiff.products.dataset import make_product, output_units
-from openstl_llmdiff.products.netcdf import write_product
+from openstl_llmdiff.products.dataset import make_product, output_units, write_product
 from openstl_llmdiff.radar.latest import Observation, observe
 from openstl_llmdiff.radar.opening import find_files, open_radar
 from openstl_llmdiff.radar.reading import Reading

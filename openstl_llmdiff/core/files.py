@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 
 
 @contextmanager
@@ -22,6 +22,18 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """As `replacing`, but a full disk or a refused write is a `DataError` that names `path`."""
+    try:
+        with replacing(path) as draft:
+            yield draft
+    except OSError as error:
+        raise DataError(
+            f"{path} cannot be written ({error}); free some space, or choose another place."
+        ) from error
 
 
 def file_hash(path: Path) -> str:

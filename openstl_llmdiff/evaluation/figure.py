@@ -87,5 +87,3 @@ def _frames(label: str, values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray
     if not np.isfinite(frames).all():
         raise DataError(f"The row {label!r} holds NaN or infinite values; give codes on 0..255.")
     return np.ma.masked_equal(frames, MISSING) if label in ("Observed", "Truth") else frames
-
-

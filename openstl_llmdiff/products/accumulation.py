@@ -12,14 +12,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.units import QUANTITIES, parse_units
-from openstl_llmdiff.motion.flow import optical_flow, pixel_places, read_at
+from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
+from openstl_llmdiff.motion.flow import optical_flow, resize_flow
+from openstl_llmdiff.motion.smoothing import enlarge, shrink, smooth
 from openstl_llmdiff.products.times import lead_minutes_of, time_axis
 
 MINUTE_DIGITS = 3
@@ -76,7 +77,9 @@ def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = N
         totals.extend(accumulator.add(rates_at(index), lead, given if index else first_motion))
 
     axis = time_axis(issue_time, ends, period=minutes, suffix=period_suffix(minutes))
-    kept = {name: coordinate for name, coordinate in ensemble.coords.items() if time_dim not in coordinate.dims}
+    kept = {
+        name: coordinate for name, coordinate in ensemble.coords.items() if time_dim not in coordinate.dims
+    }
     result = xr.DataArray(
         torch.stack(totals, dim=1).numpy(),
         dims=("member", axis.dim, *ensemble.dims[2:]),
@@ -184,18 +187,19 @@ class Accumulator:
 
 
 def estimate_motion(patterns: Sequence[Tensor]) -> Tensor:
-    """Frames (H, W) on about 0..1, one step apart -> their motion (2, H, W) in pixels a step along x and y."""
+    """Frames (H, W) on about 0..1, one step apart -> motion (2, H, W) in pixels a step along x and y."""
     frames = torch.stack(list(patterns))[None]
     size = frames.shape[-2:]
     candidates = []
     for factor in COARSENINGS:
-        coarse = F.adaptive_avg_pool2d(frames, [math.ceil(side / factor) for side in size])
-        candidates.append(F.interpolate(optical_flow(coarse), size, mode="bilinear") * factor)
+        # Without the blur, a small cell would seem to jump from one coarse pixel to the next.
+        coarse = shrink(smooth(frames, 2 * factor), factor)
+        candidates.append(resize_flow(optical_flow(coarse), size))
     if len(patterns) == 1:
         return candidates[0][0]
 
     def mismatch(flow: Tensor) -> float:
-        moved = read_at(frames[:, :-1], pixel_places(flow) - flow)
+        moved = sample_at(frames[:, :-1], pixel_coordinates(flow) - flow)
         return float((moved - frames[:, 1:]).abs().mean())
 
     return min(candidates, key=mismatch)[0]
@@ -225,13 +229,13 @@ def _spread_back(totals: Tensor, motion: Tensor, shortest: float, longest: float
     if shortest > 0:
         shifts.append((shortest, 1.0))
 
-    motion = F.interpolate(motion[None], totals.shape[-2:], mode="bilinear")
+    motion = enlarge(motion[None], totals.shape[-2:])
     missing = totals.sum(0).isnan()[None, None]
     for minutes, weight in shifts:
-        downwind = pixel_places(motion) + motion * minutes
+        downwind = pixel_coordinates(motion) + motion * minutes
         # Where the rain has gone out of coverage, the pixel's own total stands in for it.
-        lost = read_at(missing.float(), downwind)
+        lost = sample_at(missing.float(), downwind)
         for members in totals[None].split(MEMBERS_AT_ONCE, dim=1):
-            shifted = read_at(members.masked_fill(missing, 0), downwind).addcmul_(members, lost)
+            shifted = sample_at(members.masked_fill(missing, 0), downwind).addcmul_(members, lost)
             members.lerp_(shifted, weight)
     return totals

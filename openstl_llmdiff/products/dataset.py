@@ -184,3 +184,24 @@ def _with_times(product: xr.Dataset, observation: Observation) -> xr.Dataset:
             "dtype": "f8",
         }
     return product
+
+
+def write_product(product: xr.Dataset, path: Any) -> None:
+    from openstl_llmdiff.core.files import writing
+
+    with writing(path) as draft:
+        _write(product, draft)
+
+
+def _write(dataset: xr.Dataset, path: Any) -> None:
+    # In CF the projection is a variable of its own, and a coordinate has no fill value and is not int64.
+    dataset = (dataset.reset_coords("crs") if "crs" in dataset.coords else dataset).copy()
+    for name, variable in dataset.variables.items():
+        if name in dataset.coords:
+            variable.encoding |= {"_FillValue": None} | (
+                {"dtype": "f8"} if variable.dtype == np.int64 else {}
+            )
+        elif variable.ndim >= 2:
+            chunks = (1,) * (variable.ndim - 2) + variable.shape[-2:]
+            variable.encoding |= {"zlib": True, "complevel": 1, "chunksizes": chunks}
+    dataset.to_netcdf(path, engine="netcdf4")

@@ -148,7 +148,9 @@ def _as_tensor(members: Any) -> Tensor:
             raise DataError("The members must be one DataArray with an axis named 'member'; give that.")
         members = members.transpose("member", ...).values
     elif np.ndim(members) < 3:
-        raise DataError(f"The members have shape {tuple(np.shape(members))}; give (members, ..., height, width).")
+        raise DataError(
+            f"The members have shape {tuple(np.shape(members))}; give (members, ..., height, width)."
+        )
     if 0 in np.shape(members):
         raise DataError(f"The members have shape {tuple(np.shape(members))}; give them with no axis empty.")
     if isinstance(members, Tensor):

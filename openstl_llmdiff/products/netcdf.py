@@ -1,71 +1,154 @@
-"""NetCDF files that we write: forecasts, and archives packed for training."""
+"""The forecast's NetCDF file, written one lead time after another.
+
+It is plain NetCDF-4 with shuffle and deflate. But HDF5 compresses on one thread with zlib, which would take
+longer than the forecast. So netCDF4 only lays the file out, and ISA-L compresses the chunks on all cores.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+import h5py
+import netCDF4
 import numpy as np
+import torch
+import xarray as xr
+from isal import isal_zlib
 
-from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.files import replacing
-from openstl_llmdiff.radar.cf import CODED
-from openstl_llmdiff.radar.conversion import Conversion
-from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.products.forecast import Forecast, LeadTime
+from openstl_llmdiff.products.layout import empty_dataset, fields_of
+from openstl_llmdiff.products.request import Quantity
+from openstl_llmdiff.products.stream import Receiver, Snapshot
 
-if TYPE_CHECKING:
-    import xarray as xr
+STEPS_PER_UNIT = 64
+"""Members are 16-bit integers in steps of 1/64 mm/h or kg/m². A power of two unpacks without any rounding."""
 
-CHUNK_SIDE = 128
+MISSING_CODE, ZERO_CODE, HIGHEST_CODE = -32768, -32767, 32767
+"""CF 1.8 packs into signed integers only, so an offset puts their negative half to use."""
 
+HIGHEST_VALUE = (HIGHEST_CODE - ZERO_CODE) / STEPS_PER_UNIT
+"""1,024 mm/h, which is 71 dBZ."""
 
-def write_product(product: xr.Dataset, path: Path) -> None:
-    with _draft(path) as draft:
-        _write(product, draft)
-
-
-def write_pack(radar: Radar, conversion: Conversion, path: Path) -> None:
-    """Every frame as codes on the model's grid, in compressed chunks of which a crop needs only a few."""
-    import netCDF4
-
-    grid = conversion.grid
-    chunks = (1, *(min(side, CHUNK_SIDE) for side in grid.shape))
-    with _draft(path) as draft:
-        _write(grid.coords.assign_coords(time=radar.times), draft)
-        with netCDF4.Dataset(draft, "a") as file:
-            for dim, length in zip(grid.dims, grid.shape, strict=True):
-                if dim not in file.dimensions:
-                    file.createDimension(dim, length)
-            codes = file.createVariable(
-                "codes", np.uint8, ("time", *grid.dims), zlib=True, complevel=1, chunksizes=chunks
-            )
-            codes.setncatts({CODED: conversion.scale.quantity, "pixel_km": grid.pixel_km, **grid.mapping})
-            for index, frame in enumerate(radar.frames):
-                codes[index] = conversion.whole_codes(frame)
+DEFLATE_LEVEL = 1
 
 
-def _write(dataset: xr.Dataset, path: Path) -> None:
-    # In CF the projection is a variable of its own, and a coordinate has no fill value and is not int64.
-    dataset = (dataset.reset_coords("crs") if "crs" in dataset.coords else dataset).copy()
-    for name, variable in dataset.variables.items():
-        if name in dataset.coords:
-            variable.encoding |= {"_FillValue": None} | (
-                {"dtype": "f8"} if variable.dtype == np.int64 else {}
-            )
-        elif variable.ndim >= 2:
-            chunks = (1,) * (variable.ndim - 2) + variable.shape[-2:]
-            variable.encoding |= {"zlib": True, "complevel": 1, "chunksizes": chunks}
-    dataset.to_netcdf(path, engine="netcdf4")
+def round_as_stored(lead_time: LeadTime) -> LeadTime:
+    """Round the members in place to what the file can hold, so that their products agree with the file's."""
+    for member in torch.from_numpy(lead_time.members):
+        member.clamp_(0, HIGHEST_VALUE).mul_(STEPS_PER_UNIT).round_().mul_(1 / STEPS_PER_UNIT)
+    return lead_time
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[Path]:
+def netcdf_writer(
+    path: Path, forecast: Forecast, quantities: Sequence[Quantity], with_members: bool
+) -> Iterator[Receiver]:
+    """Yield what writes each snapshot to a new file. Linear members must be as `round_as_stored` leaves them.
+
+    Args:
+        path: The file.
+        forecast: It is not read here.
+        quantities: As `Request.quantities` gives them.
+        with_members: Whether the members are written beside their products.
+    """
+    dataset = empty_dataset(forecast, quantities, with_members)
+    _lay_out(path, dataset, packed=quantities[0].name if quantities[0].is_linear else None)
+    with h5py.File(path, "r+") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+
+        def receive(snapshot: Snapshot) -> None:
+            for name, values in fields_of(snapshot, forecast).items():
+                if name not in dataset.data_vars:
+                    continue
+                variable = file[name]
+                frames = values if values.ndim == 3 else values[None]
+                for number, chunk in enumerate(pool.map(partial(_compress, dtype=variable.dtype), frames)):
+                    corner = (number, snapshot.index, 0, 0)[-variable.ndim :]
+                    variable.id.write_direct_chunk(corner, chunk)
+
+        yield receive
+
+
+@contextmanager
+def new_netcdf(path: Path, sizes: Mapping[Any, int]) -> Iterator[netCDF4.Dataset]:
+    """Yield a new file with these dimensions.
+
+    Raises:
+        OSError: It cannot be written, which netCDF4 reports as a RuntimeError.
+    """
     try:
-        with replacing(path) as draft:
-            yield draft
-    except (OSError, RuntimeError) as error:
-        raise DataError(
-            f"{path} cannot be written ({error}); free some space, or choose another place."
-        ) from error
+        with netCDF4.Dataset(path, "w") as file:
+            for dim, size in sizes.items():
+                file.createDimension(dim, size)
+            yield file
+    except RuntimeError as error:
+        raise OSError(str(error)) from error
+
+
+def write_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) -> netCDF4.Variable:
+    """Write a variable that has no missing values, such as a coordinate, in a type that CF allows."""
+    encoded = xr.coders.CFDatetimeCoder().encode(variable)
+    is_time_or_long = variable.dtype.kind == "M" or variable.dtype == np.int64
+    dtype = np.dtype(np.float64) if is_time_or_long else variable.dtype.newbyteorder("=")
+    stored = file.createVariable(name, dtype, variable.dims, zlib=variable.ndim > 1, complevel=DEFLATE_LEVEL)
+    # Bounds have the units of their axis, and CF asks that they do not repeat them.
+    stored.setncatts({} if name.endswith("_bounds") else encoded.attrs)
+    stored[...] = encoded.values
+    return stored
+
+
+def _lay_out(path: Path, dataset: xr.Dataset, packed: str | None) -> None:
+    """Write all but the values that change with time. The variable named `packed` is of integers."""
+    bounds = [name for name in dataset.coords if str(name).endswith("_bounds")]
+    with new_netcdf(path, dataset.sizes) as file:
+        file.setncatts(dataset.attrs)
+        for name in dataset.coords:
+            write_variable(file, str(name), dataset[name].variable)
+        for name, values in dataset.data_vars.items():
+            if values.ndim == 2:
+                stored = write_variable(file, str(name), values.variable)
+            else:
+                stored = _declare(file, str(name), values, is_packed=name == packed)
+            if auxiliary := [str(c) for c in values.coords if c not in (*values.dims, *bounds, "crs")]:
+                stored.coordinates = " ".join(auxiliary)
+
+
+def _declare(file: netCDF4.Dataset, name: str, values: xr.DataArray, is_packed: bool) -> netCDF4.Variable:
+    """A variable whose chunks are single frames."""
+    attributes = dict(values.attrs)
+    dtype: Any = values.dtype
+    fill_value: Any = np.nan if values.dtype.kind == "f" else None
+    if is_packed:
+        dtype, fill_value = np.int16, MISSING_CODE
+        attributes["scale_factor"] = np.float32(1 / STEPS_PER_UNIT)
+        attributes["add_offset"] = np.float32(-ZERO_CODE / STEPS_PER_UNIT)
+    stored = file.createVariable(
+        name,
+        dtype,
+        values.dims,
+        compression="zlib",
+        complevel=DEFLATE_LEVEL,
+        shuffle=is_packed,
+        chunksizes=(1,) * (values.ndim - 2) + values.shape[-2:],
+        fill_value=fill_value,
+    )
+    stored.setncatts(attributes)
+    return stored
+
+
+def _compress(frame: np.ndarray, dtype: np.dtype) -> bytes:
+    """(H, W) -> a chunk as HDF5's filters would leave it."""
+    if dtype != np.int16:
+        return isal_zlib.compress(np.ascontiguousarray(frame, dtype), DEFLATE_LEVEL)
+    scaled = frame * STEPS_PER_UNIT
+    scaled += ZERO_CODE
+    codes = np.fmax(scaled, MISSING_CODE, out=scaled).astype("<i2", order="C")  # fmax replaces NaN
+    # The shuffle filter puts all low bytes before all high bytes.
+    shuffled = np.empty((2, *codes.shape), np.uint8)
+    np.copyto(shuffled[0], codes, casting="unsafe")
+    np.copyto(shuffled[1], codes >> 8, casting="unsafe")
+    return isal_zlib.compress(shuffled, DEFLATE_LEVEL)

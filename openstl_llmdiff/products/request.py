@@ -107,7 +107,9 @@ class Request:
             if values is not None and (len(values) > MOST_VALUES or not np.isfinite(values).all()):
                 raise ConfigError(f"{option} takes up to {MOST_VALUES} finite numbers; give such.")
         if self.accumulation_thresholds is not None and not len(self.accumulate):
-            raise ConfigError("--accumulation-thresholds has no totals to apply to; add --accumulate MINUTES.")
+            raise ConfigError(
+                "--accumulation-thresholds has no totals to apply to; add --accumulate MINUTES."
+            )
 
     def quantities(self, forecast: Forecast) -> list[Quantity]:
         """The quantity at each lead time, and then each total.
@@ -123,7 +125,9 @@ class Request:
         step = forecast.lead_minutes[0]
         units = Units(quantity, minutes=step, zr=forecast.units.zr)
         if quantity not in QUANTITIES or not units.converts_to(forecast.units.quantity):
-            raise ConfigError(f"The model's {forecast.units} cannot be converted to {quantity}; choose another.")
+            raise ConfigError(
+                f"The model's {forecast.units} cannot be converted to {quantity}; choose another."
+            )
         kind = QUANTITIES[quantity]
         is_total = quantity == "accumulation"
         axis = time_axis(forecast.issue_time, forecast.lead_minutes, period=step if is_total else None)
@@ -152,7 +156,9 @@ class Request:
 
     def _total(self, forecast: Forecast, minutes: float) -> Quantity:
         if not forecast.units.converts_to("rain_rate"):
-            raise ConfigError(f"The model's {forecast.units} is not rain, so it has no total; drop --accumulate.")
+            raise ConfigError(
+                f"The model's {forecast.units} is not rain, so it has no total; drop --accumulate."
+            )
         given = self.accumulation_thresholds
         thresholds = _distinct(ACCUMULATION_THRESHOLDS if given is None else given)
         if min(thresholds) <= 0:
@@ -162,7 +168,9 @@ class Request:
         attributes = total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"}
         units = replace(forecast.units, quantity="accumulation", minutes=minutes)
         quantiles = _distinct(self.quantiles)
-        return Quantity(f"accumulation{suffix}", units, attributes, ends, axis, thresholds, quantiles, minutes)
+        return Quantity(
+            f"accumulation{suffix}", units, attributes, ends, axis, thresholds, quantiles, minutes
+        )
 
 
 def _distinct(values: Sequence[float]) -> tuple[float, ...]:

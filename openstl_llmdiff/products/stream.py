@@ -69,7 +69,9 @@ def labelled(forecast: Forecast, quantity: Quantity, members: NDArray[np.floatin
     return xr.DataArray(members, dims=("member", *forecast.grid.dims), attrs=quantity.attributes)
 
 
-def _snapshot_at_lead_time(forecast: Forecast, quantity: Quantity, index: int, lead_time: LeadTime) -> Snapshot:
+def _snapshot_at_lead_time(
+    forecast: Forecast, quantity: Quantity, index: int, lead_time: LeadTime
+) -> Snapshot:
     linear = labelled(forecast, quantity, lead_time.members)
     if quantity.is_linear:
         return Snapshot(quantity, index, linear, quantity.summarise(linear), lead_time.unseen)

@@ -43,14 +43,18 @@ def time_axis(
     lead_name = f"forecast_period{suffix}"
     dim = lead_name if issue_time is None else f"time{suffix}"
     leads = np.array(minutes, dtype=float)
-    coordinates = {lead_name: xr.Variable(dim, leads, {"standard_name": "forecast_period", "units": "minutes"})}
+    coordinates = {
+        lead_name: xr.Variable(dim, leads, {"standard_name": "forecast_period", "units": "minutes"})
+    }
 
     def times(dims: str | tuple[str, ...], minutes: np.ndarray, **attributes: str) -> xr.Variable:
         if issue_time is None:
             return xr.Variable(dims, minutes)
         start = str(valid_time(issue_time, 0)).replace("T", " ")
         encoding = {"units": f"seconds since {start}", "calendar": "standard", "dtype": "f8"}
-        return xr.Variable(dims, valid_time(issue_time, minutes).astype("datetime64[ns]"), attributes, encoding)
+        return xr.Variable(
+            dims, valid_time(issue_time, minutes).astype("datetime64[ns]"), attributes, encoding
+        )
 
     if issue_time is not None:
         coordinates[dim] = times(dim, leads, standard_name="time", axis="T")

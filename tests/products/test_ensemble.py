@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 from openstl_llmdiff import InputError
 from openstl_llmdiff.evaluation import (
@@ -53,10 +54,39 @@ def test_a_product_shares_no_memory_with_its_members():
         (MEMBERS, 70, "from 0 to 1"),
         (MEMBERS[0, 0], 0.5, "height, width"),
         (MEMBERS[:0], 0.5, "no axis empty"),
-        (MEMBERS * np.nan, 0.5, "NaN"),
-        (np.ma.masked_less(MEMBERS, 99), 0.5, "masked"),
+        (MEMBERS + np.inf, 0.5, "infinite"),
+        (xr.DataArray(MEMBERS), 0.5, "axis named 'member'"),
     ],
 )
 def test_bad_members_and_levels_are_refused(members, level, message):
     with pytest.raises(InputError, match=message):
         ensemble_quantile(members, level)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.ma.masked_invalid, torch.from_numpy])
+def test_a_pixel_that_any_member_lacks_is_missing_and_changes_no_other(convert):
+    members = MEMBERS.astype(float)
+    members[:, :, 0, :4] = members[2, :, 0, 4:] = np.nan
+    for product in (
+        ensemble_mean,
+        probability_matched_mean,
+        lambda values: ensemble_quantile(values, 0.1),
+        lambda values: exceedance_probability(values, 100),
+    ):
+        result = np.asarray(product(convert(members)))
+        assert np.isnan(result[:, 0]).all()
+        np.testing.assert_allclose(result[:, 1:], product(members[:, :, 1:]))
+
+
+def test_an_xarray_keeps_its_labels_wherever_its_members_are(monkeypatch):
+    monkeypatch.setattr("openstl_llmdiff.products.ensemble.BLOCK_VALUES", 50)
+    members = xr.DataArray(
+        MEMBERS, {"x": np.arange(7) * 2}, ("member", "time", "y", "x"), attrs={"units": "mm"}
+    )
+    members = members.transpose("time", "y", "member", "x")
+    xr.testing.assert_allclose(ensemble_mean(members), members.mean("member"))
+    quantiles = ensemble_quantile(members, [0.1, 0.5])
+    xr.testing.assert_allclose(quantiles, members.astype(float).quantile([0.1, 0.5], "member"))
+    shares = exceedance_probability(members, 100)
+    xr.testing.assert_allclose(shares, (members >= 100).mean("member").assign_coords(threshold=100))
+    assert (quantiles.units, shares.units, shares.threshold.units) == ("mm", "1", "mm")

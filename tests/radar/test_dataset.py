@@ -7,7 +7,7 @@ import torch
 
 from openstl_llmdiff import InputError
 from openstl_llmdiff.data import ArchiveDataset, OpenSTLExportDataset
-from openstl_llmdiff.products.netcdf import write_pack
+from openstl_llmdiff.data.pack import write_pack
 
 SETTINGS = {
     "scale": {"quantity": "rain_rate", "minutes": 10, "pixel_km": 2},
@@ -71,7 +71,7 @@ def test_training_crops_find_the_rain_and_follow_torchs_seed(make_rain, tmp_path
 @pytest.mark.parametrize("name", ["turned.nc", "rain.zarr", "rain.npy", "packed.nc"])
 def test_a_sample_of_a_large_grid_reads_only_its_own_pixels(name, make_rain, tmp_path, monkeypatch):
     monkeypatch.setattr("openstl_llmdiff.data.archive.LARGE_GRID", 1000)
-    monkeypatch.setattr("openstl_llmdiff.products.netcdf.CHUNK_SIDE", 16)
+    monkeypatch.setattr("openstl_llmdiff.data.pack.CHUNK_SIDE", 16)
     codes = np.random.default_rng(0).choice([0, 90, 150, 255], (10, 40, 50), p=[0.7, 0.1, 0.1, 0.1])
     rates = np.where(codes == 255, np.nan, (codes > 0) * np.exp((codes - 83.9) / 38.9))
     # Pixels of 1 km, with a row and a column that fill no block.

@@ -6,8 +6,7 @@ from PIL import Image
 
 import openstl_llmdiff as ol
 from openstl_llmdiff.data import Scale
-from openstl_llmdiff.products.dataset import forecast_xarray
-from openstl_llmdiff.products.netcdf import write_product
+from openstl_llmdiff.products.dataset import forecast_xarray, write_product
 from openstl_llmdiff.radar.opening import find_files
 from openstl_llmdiff.radar.reading import Reading
 
