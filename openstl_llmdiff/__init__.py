@@ -12,17 +12,20 @@ from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.core.version import __version__
 
 if TYPE_CHECKING:
-    from openstl_llmdiff.checkpoints.loading import load, load_earthformer
+    from openstl_llmdiff.checkpoints.loading import load_earthformer
     from openstl_llmdiff.evaluation.scoring import score
+    from openstl_llmdiff.inference import Nowcaster, load
 
 _MODULE_OF = {
-    "load": "checkpoints.loading",
+    "Nowcaster": "inference",
+    "load": "inference",
     "load_earthformer": "checkpoints.loading",
     "score": "evaluation.scoring",
 }
 
 __all__ = [
     "InputError",
+    "Nowcaster",
     "__version__",
     "load",
     "load_earthformer",

@@ -1,12 +1,16 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from mmengine.registry import MODELS
 
+from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.data import write_storms
 from openstl_llmdiff.engine import read_config, train
+from openstl_llmdiff.inference import Nowcaster
+from openstl_llmdiff.methods.base import BaseMethod, Lead, Untrained
 
 
 @pytest.fixture(scope="session")
@@ -144,3 +148,40 @@ def make_fast(make_model):
         return model
 
     return make
+
+
+class TiledDoubling(Untrained):
+    """The last frame's rain doubles at every step."""
+
+    def predict(self, observed, ids, sampling):
+        growth = 38.9 * np.log(2) / 255 * torch.arange(1, self.shape.predicted + 1).view(-1, 1, 1, 1)
+        last = observed[:, -1:]
+        return {"forecast": torch.where(last > 0, last + growth, 0)[:, None]}
+
+
+class GridFreeDoubling(BaseMethod):
+    """The last frame's rain doubles every 10 minutes, on any grid. It keeps what it was last given."""
+
+    stochastic = True
+    needs = InputNeeds("rain_rate", 2, 30, (2, 15), (0.25, 4), horizon=120, max_horizon=180)
+
+    def forward(self):
+        raise NotImplementedError
+
+    def stream(self, frames, ages, pixel_km, lead_minutes, members, seed):
+        self.given = {"frames": frames, "ages": ages, "pixel_km": pixel_km, "seed": seed}
+        for minutes in lead_minutes:
+            rain = frames[-1].nan_to_num() * 2 ** (minutes / 10)
+            yield Lead(rain.repeat(members, 1, 1), frames[-1].isnan())
+
+
+@pytest.fixture
+def tiled_doubling():
+    """Takes 3 frames of 2 km, 10 minutes apart, and gives 2."""
+    shape = {"observed": 3, "predicted": 2, "height": 16, "width": 16}
+    return Nowcaster(TiledDoubling(shape, {"quantity": "rain_rate", "minutes": 10, "pixel_km": 2}))
+
+
+@pytest.fixture
+def grid_free_doubling():
+    return Nowcaster(GridFreeDoubling())

@@ -1,25 +1,16 @@
 """Forecast from a checkpoint and the latest radar frames, to a CF NetCDF file."""
 
 import argparse
-import math
-from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from openstl_llmdiff.checkpoints.loading import load
-from openstl_llmdiff.cli.options import parse_override
-from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
-from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.cli.reading import add_reading_arguments, reading_from
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
+from openstl_llmdiff.core.scale import Scale
+from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.units import QUANTITIES
-from openstl_llmdiff.products.animation import animate_forecast
-from openstl_llmdiff.products.dataset import make_product, output_units, write_product
-from openstl_llmdiff.radar.latest import Observation, observe
-from openstl_llmdiff.radar.opening import find_files, open_radar
-from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.feed import observe_files
+from openstl_llmdiff.radar.opening import find_files
 from openstl_llmdiff.radar.times import parse_time
 
 
@@ -29,73 +20,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="radar files, Zarr stores or folders, in any order")
     add("--out", type=Path, required=True, metavar="FILE.nc", help="write the forecast here")
     add("--gif", type=Path, metavar="FILE.gif", help="animate the forecast here")
-    add("--ensemble", nargs="?", type=int, default=1, metavar="N", help="members (1; without N, the model's)")
+    add("--ensemble", nargs="?", type=int, metavar="N", help="members (the model's own number)")
     add("--seed", type=int, default=0, metavar="N", help="of the members' noise (0)")
     add("--horizon", type=float, metavar="MINUTES", help="how far to forecast (as far as in training)")
     add("--issue-time", metavar="TIME", help="forecast from this time, such as 2019-06-10T00:30 (the latest)")
     add("--quantity", choices=QUANTITIES, help="of the output and its thresholds (the model's)")
     add("--thresholds", nargs="+", type=float, metavar="X", help="for the exceedance probabilities")
     add("--llama", metavar="SOURCE", help="the frozen layer's folder or hub name, if it has moved")
-
-    add = parser.add_argument_group("what the files do not say").add_argument
-    add("--variable", metavar="NAME", help="the radar variable of NetCDF or Zarr")
-    add("--units", help="such as mm/h, mm, mm/5min, dBZ or kg/m2")
-    add("--zr", nargs=2, type=float, metavar=("A", "B"), help="Z = A R^B (the service's, or 200 and 1.6)")
-    add("--pixel-km", type=float, metavar="KM", help="the size of a pixel")
-    add("--minutes", type=float, help="between the frames of a .npy file")
-    add("--start", metavar="TIME", help="of the first frame of a .npy file")
-    add("--time-format", metavar="PATTERN", help="how file names start, such as AQC%%y%%j%%H%%M")
-    add("--importer", metavar="NAME", help="pysteps' importer, such as mch_gif")
-    add("--importer-options", nargs="+", default=[], metavar="K=V", help="the importer's arguments")
+    add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {field.name: getattr(args, field.name) for field in fields(Reading)}
-    given["importer_options"] = dict(map(parse_override, args.importer_options))
-    reading = Reading(**given)
+    from openstl_llmdiff.inference import load
+    from openstl_llmdiff.products.writing import write_forecast
+
+    reading = reading_from(args)
     issue_time = parse_time(args.issue_time, "--issue-time") if args.issue_time else None
-    if args.horizon is not None and not 0 < args.horizon < math.inf:
-        raise ConfigError(f"--horizon is {args.horizon:g}; give a positive number of minutes.")
-    files = find_files(args.inputs, reading)
-    refuse_inputs([args.out, args.gif], [args.checkpoint, *files])
+    refuse_inputs([args.out, args.gif], [args.checkpoint, *find_files(args.inputs, reading)])
     prepare_output(args.out, ".nc")
     prepare_output(args.gif, ".gif")
 
     model = load(args.checkpoint, llama=args.llama)
-    observation = observe(
-        open_radar(files, reading, model.scale), model.scale, model.shape.observed, issue_time
-    )
-    leads = args.horizon and math.ceil(args.horizon / model.scale.minutes)
-    forecaster = partial(model.forecast, members=args.ensemble, seed=args.seed, leads=leads)
-    product = make_product(observation, forecaster, args.quantity, args.thresholds)
-    write_product(product, args.out)
-    members, minutes = product.sizes["member"], float(product.forecast_period[-1])
-    print(f"{args.out} holds {members} member{'s' * (members > 1)}, up to {minutes:g} minutes ahead.")
+    observation = observe_files(args.inputs, model.needs, reading, issue_time)
+    forecast = model.stream(observation, args.ensemble, args.horizon, args.seed)
+    write_forecast(forecast, args.out, quantity=args.quantity, thresholds=args.thresholds)
+    members = counted(forecast.member_count, "member")
+    print(f"{args.out} holds {members}, up to {forecast.lead_minutes[-1]:g} minutes ahead.")
     if args.gif:
-        _animate(args.gif, product, observation, args.quantity)
+        _animate(args.gif, args.out, forecast, args.quantity or forecast.units.quantity)
 
 
-def _animate(path: Path, product: Any, observation: Observation, quantity: str | None) -> None:
-    units, grid = output_units(observation, quantity), observation.conversion.grid
+def _animate(path: Path, written: Path, forecast: Any, quantity: str) -> None:
+    from dataclasses import replace
+
+    import xarray as xr
+
+    from openstl_llmdiff.products.animation import animate_forecast
+
+    units, grid = replace(forecast.units, quantity=quantity), forecast.grid
     # The picture has a few hundred pixels a side.
     step = max(1, max(grid.shape) // 1000)
-    shown = product.isel(grid.turn).isel(dict.fromkeys(grid.dims, slice(None, None, step)))
-    members = shown[units.quantity].values
-    panels = {
-        "Member 1": members[0],
-        f"Mean of {len(members)} members": shown[f"{units.quantity}_mean"].values,
-    }
-    if len(members) == 1:
-        panels = {"Forecast": members[0]}
-    observed = observation.codes[:, ::step, ::step]
-    scale = replace(observation.conversion.scale, quantity=units.quantity)
+    with xr.open_dataset(written) as product:
+        shown = product.isel(grid.turn).isel(dict.fromkeys(grid.dims, slice(None, None, step)))
+        panels = {"Forecast": shown[quantity][0].values}
+        if forecast.member_count > 1:
+            mean = shown[f"{quantity}_mean"].values
+            panels = {"Member 1": panels["Forecast"], f"Mean of {forecast.member_count} members": mean}
+    scale = Scale(quantity, forecast.lead_minutes[0], grid.pixel_km)
     animate_forecast(
         path,
-        scale.from_physical(
-            units.from_linear(np.where(observed == MISSING, np.nan, VIL_CURVE.decode(observed)))
-        ),
+        scale.from_physical(units.from_linear(forecast.observed[:, ::step, ::step])),
         {name: scale.from_physical(values) for name, values in panels.items()},
         scale,
-        observation.time,
+        forecast.issue_time,
         aspect=grid.sides[0] / grid.sides[1],
     )

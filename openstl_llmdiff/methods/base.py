@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from mmengine.logging import print_log
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
@@ -27,13 +28,13 @@ from openstl_llmdiff.methods.horizon import (
     LONGEST_ROLL_OUT_MINUTES,
     as_codes,
     gather_codes,
+    range_warnings,
     roll_out,
     to_linear,
     with_gaps,
 )
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models import CuboidAttention
-from openstl_llmdiff.products.dataset import forecast_xarray, is_xarray
 
 if TYPE_CHECKING:
     from mmengine.optim import OptimWrapper
@@ -333,13 +334,13 @@ class Method(BaseMethod):
         Returns:
             (members, leads, H, W) on 0..255.
         """
-        if is_xarray(frames):
-            plain = partial(self.forecast, members=members, seed=seed, leads=leads)
-            return forecast_xarray(frames, self.scale, self.shape.observed, plain)
         members = self.members if members is None else members
         leads = self.shape.predicted if leads is None else leads
+        rounds = self._rounds(as_codes(frames), leads, members, seed)
+        for warning in range_warnings(self.shape, leads):
+            print_log(warning, "current", logging.WARNING)
         with self.evaluating():
-            return gather_codes(self._rounds(as_codes(frames), leads, members, seed), members, leads)
+            return gather_codes(rounds, members, leads)
 
     def stream(
         self,

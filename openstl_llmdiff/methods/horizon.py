@@ -1,13 +1,11 @@
 """A forecast on a grid of any size and for any number of lead times, from a tiled method's fixed task."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from mmengine.logging import print_log
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -25,20 +23,30 @@ LONGEST_ROLL_OUT_MINUTES = 180
 Predict = Callable[[Tensor, Sequence[str], Sampling], dict[str, Tensor]]
 
 
-def as_codes(frames: ArrayLike) -> Tensor:
-    """Frames (T, H, W) of codes on 0..255 -> a float32 tensor of its own. Masked pixels become missing.
+def as_frames(frames: ArrayLike) -> np.ma.MaskedArray:
+    """Whatever holds numbers (T, H, W), such as a tensor or nested lists -> a float32 masked array.
 
     Raises:
-        DataError: The frames are not such an array.
+        DataError: If it has another shape, or holds something else.
     """
     if isinstance(frames, Tensor):
         frames = frames.detach().float().cpu()
     try:
-        codes = np.ma.asarray(frames, dtype=np.float32).filled(MISSING)
+        array = np.ma.asarray(frames, dtype=np.float32)
     except (TypeError, ValueError) as error:
         raise DataError("Frames must be one array of numbers, with every frame of the same size.") from error
-    if codes.ndim != 3 or not codes.size:
-        raise DataError(f"Frames must have the axes (time, height, width), but their shape is {codes.shape}.")
+    if array.ndim != 3 or not array.size:
+        raise DataError(f"Frames must have the axes (time, height, width), but their shape is {array.shape}.")
+    return array
+
+
+def as_codes(frames: ArrayLike) -> Tensor:
+    """Frames (T, H, W) of codes on 0..255 -> a float32 tensor of its own. Masked pixels become missing.
+
+    Raises:
+        DataError: If the frames are not such an array.
+    """
+    codes = as_frames(frames).filled(MISSING)
     if not ((codes >= 0) & (codes <= MISSING)).all():
         raise DataError("Frames must be codes from 0 to 255, with 255 and not NaN for a missing pixel.")
     return torch.from_numpy(codes.copy())
@@ -47,6 +55,13 @@ def as_codes(frames: ArrayLike) -> Tensor:
 def with_gaps(codes: Tensor) -> Tensor:
     """Observed codes -> values on 0..1, with NaN for missing."""
     return to_unit(codes).masked_fill_(codes == MISSING, torch.nan)
+
+
+def range_warnings(shape: Shape, leads: int) -> list[str]:
+    """A sentence if `leads` go beyond what the model was trained for, or else none."""
+    if leads <= shape.predicted:
+        return []
+    return [f"Lead times {shape.predicted + 1} to {leads} are past the model's trained range."]
 
 
 def roll_out(
@@ -67,9 +82,6 @@ def roll_out(
     """
     height, width = codes.shape[-2:]
     replace(shape, height=height, width=width).check(codes[None, :, None])
-    if leads > shape.predicted:
-        message = f"Lead times {shape.predicted + 1} to {leads} are past the model's trained range."
-        print_log(message, "current", logging.WARNING)
 
     def advance(frames: Tensor, name: str, members: int) -> Tensor:
         """Frames (T, H, W) -> (M, T', H, W). `name` seeds the noise."""

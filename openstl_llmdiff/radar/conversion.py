@@ -11,6 +11,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
 from openstl_llmdiff.radar.frames import Frame, Part, Radar, readable
+from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.reading import option
 
 PIXEL_TOLERANCE = 0.3
@@ -31,7 +32,7 @@ class Conversion:
                     f"{source} holds {units}, which cannot be converted to the model's "
                     f"{Units(scale.quantity)}; use a model trained on that quantity{or_units}."
                 )
-        self.factor = _factor(radar, scale.pixel_km)
+        self.factor = averaging_factor(radar.grid, scale.pixel_km, radar.name)
         self.grid = radar.grid.coarsened(self.factor)
         self.units = self._units(radar.frames[-1])
         taken = (
@@ -50,9 +51,7 @@ class Conversion:
             linear = np.where(values == MISSING, np.nan, VIL_CURVE.decode(values))
         else:
             linear = units.to_linear(np.where(units.is_possible(values), values, np.nan))
-        n = self.factor
-        height, width = (side // n for side in linear.shape)
-        return reduce(linear[: height * n, : width * n], "(h i) (w j) -> h w", "mean", i=n, j=n)
+        return block_means(linear, self.factor)
 
     def codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.floating]:
         """(H, W) codes that are not rounded, so that the last digit of a value cannot move a forecast."""
@@ -89,15 +88,27 @@ def round_codes(codes: NDArray[np.floating]) -> NDArray[np.uint8]:
     return whole * (whole > 5)
 
 
-def _factor(radar: Radar, wanted: float) -> int:
-    size, sides = radar.grid.pixel_km, radar.grid.sides
-    if max(sides) >= 2 * min(sides):
-        raise DataError(f"{radar.name} has {radar.grid}, far from square; regrid it.")
-    whole = int(wanted / size)
-    factor = min({max(1, whole), whole + 1}, key=lambda n: abs(n * size - wanted))
-    if abs(factor * size / wanted - 1) > PIXEL_TOLERANCE + 1e-6 or factor > min(radar.grid.shape):
+def block_means(fields: NDArray[np.float32], factor: int) -> NDArray[np.float32]:
+    """Average (..., H, W) over whole blocks of `factor` pixels a side. A block with a NaN is NaN."""
+    height, width = (side // factor * factor for side in fields.shape[-2:])
+    return reduce(fields[..., :height, :width], "... (h i) (w j) -> ... h w", "mean", i=factor, j=factor)
+
+
+def averaging_factor(grid: Grid, pixel_km: float, source: str) -> int:
+    """The side of the blocks whose size comes nearest to a model's `pixel_km`.
+
+    Raises:
+        DataError: If none comes near enough. It names `source`.
+    """
+    if max(grid.sides) >= 2 * min(grid.sides):
+        raise DataError(f"{source} has {grid}, far from square; regrid it.")
+    rounded_down = int(pixel_km / grid.pixel_km)
+    candidates = max(1, rounded_down), rounded_down + 1
+    factor = min(candidates, key=lambda side: abs(side * grid.pixel_km - pixel_km))
+    mismatch = abs(factor * grid.pixel_km / pixel_km - 1)
+    if round(mismatch, 6) > PIXEL_TOLERANCE or factor > min(grid.shape):
         raise DataError(
-            f"{radar.name} has a pixel size of {size:.3g} km, and no averaging of it comes within "
-            f"{PIXEL_TOLERANCE:.0%} of the model's {wanted:g} km; train a model for this pixel size."
+            f"{source} has a pixel size of {grid.pixel_km:.3g} km, and no averaging of it comes within "
+            f"{PIXEL_TOLERANCE:.0%} of the model's {pixel_km:g} km; train a model for this pixel size."
         )
     return factor

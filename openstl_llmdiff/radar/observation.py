@@ -116,7 +116,7 @@ def _sound_frames(
         except DataError as error:
             if not faults:
                 raise
-            raise DataError(f"Left out: {faults[0]}. So {error}") from error
+            raise DataError(f"Left out: {faults[0]}, so {error}") from error
         if screen.passes(remaining[positions]):
             return remaining[positions], minutes
 

@@ -82,7 +82,7 @@ def test_damaged_progress_stops_a_resume_and_spoils_nothing(run, trained, tmp_pa
 
 
 def test_weights_that_are_not_finite_are_not_written(trained, tmp_path):
-    model = ol.load(trained / "stage1.pth")
+    model = ol.load(trained / "stage1.pth").method
     model.network.out.bias.data.fill_(torch.nan)
     with pytest.raises(CheckpointError, match="not finite"):
         write_checkpoint(tmp_path / "last.pth", model, {}, model.state_dict())
@@ -125,7 +125,7 @@ def test_a_failed_write_leaves_the_earlier_checkpoint(trained, tmp_path, monkeyp
         raise OSError(28, "No space left on device")
 
     path = Path(shutil.copy(trained / "model.pth", tmp_path))
-    model = ol.load(path)
+    model = ol.load(path).method
     monkeypatch.setattr(torch, "save", full_disk)
     with pytest.raises(CheckpointError, match="No space left"):
         write_checkpoint(path, model, {}, model.state_dict())

@@ -126,4 +126,4 @@ def test_stage_2_trains_on_a_stage_1_without_weights(run, watch):
     stages = set()
     watch(lambda runner: stages.add(runner.label))
     model = ol.load(run({**SHORT, "model.stage1": {"_delete_": True, **WEIGHTLESS}}))
-    assert (stages, type(model.stage1.network)) == ({"Stage 2"}, RepeatsLastFrame)
+    assert (stages, type(model.method.stage1.network)) == ({"Stage 2"}, RepeatsLastFrame)

@@ -94,7 +94,7 @@ def test_a_users_module_is_stage_1_and_a_checkpoint_does_not_import_it(tiny_conf
         changes = {"work_dir": str(tmp_path), "train_cfg.max_iters": 1}
         path = train(read_config(tmp_path / "config.py", changes))
         model = ol.load(path)
-        assert isinstance(model.stage1.network, nn.Conv3d)
+        assert isinstance(model.method.stage1.network, nn.Conv3d)
         members = model.forecast(np.full((3, 16, 16), 100), members=2)
         assert members.shape == (2, 2, 16, 16)
         assert (members[0] != members[1]).any()

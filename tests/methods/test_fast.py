@@ -117,7 +117,7 @@ def test_settings_of_another_recipe_are_refused(tiny_config, fast_overrides, tmp
 
 def test_both_stages_train_and_the_checkpoint_beats_persistence(tiny_config, fast_overrides, tmp_path):
     config = read_config(tiny_config, {**fast_overrides, "work_dir": str(tmp_path)})
-    model = load(train(config))
+    model = load(train(config)).method
     assert model.gains().abs().sum() > 0 < model.stage1.gains().abs().sum()
     config["model"]["objective"]["intensity"] = 0  # another loss does not make another model
     scores = Scoring(config, None, members=4).score().summary
@@ -167,7 +167,7 @@ def test_a_stored_checkpoint_still_gives_its_members():
     """Never regenerate these files: the prior's and the noise's constants are part of what weights mean."""
     folder = Path(__file__).parents[1] / "engine" / "format_1"
     stored = np.load(folder / "fast_forecast.npz")
-    model = load(folder / "fast.pth", device="cpu")
+    model = load(folder / "fast.pth", device="cpu").method
     model.sampling = replace(model.sampling, steps=2)
     np.testing.assert_allclose(model.forecast(stored["frames"]), stored["forecast"], atol=0.1)
 

@@ -43,10 +43,7 @@ def test_pixels_far_from_all_rain_stay_dry(model):
     assert not forecast[..., 20:].any()
 
 
-def test_each_member_goes_on_from_its_own_frames(monkeypatch):
-    logged = []
-    monkeypatch.setattr("openstl_llmdiff.methods.horizon.print_log", lambda text, *_: logged.append(text))
-
+def test_each_member_goes_on_from_its_own_frames():
     def keep_growing(observed, _ids, sampling):
         """Each member adds its number to the latest growth."""
         last, growth = observed[:, -1], observed[:, -1] - observed[:, -2]
@@ -57,10 +54,12 @@ def test_each_member_goes_on_from_its_own_frames(monkeypatch):
     rounds = roll_out(keep_growing, Shape(3, 2, 1, 1), observed, Sampling(members=2), leads=5)
     codes = gather_codes(rounds, members=2, leads=5)
     np.testing.assert_allclose(codes[..., 0, 0], [[12, 13, 14, 15, 16], [13, 15, 17, 19, 21]], atol=1e-3)
-    assert logged == ["Lead times 3 to 5 are past the model's trained range."]
 
 
-def test_a_longer_horizon_starts_with_the_usual_forecast(model):
+def test_a_longer_horizon_starts_with_the_usual_forecast(model, monkeypatch):
+    logged = []
+    monkeypatch.setattr("openstl_llmdiff.methods.base.print_log", lambda text, *_: logged.append(text))
     frames = np.random.RandomState(0).randint(200, size=(3, 16, 16))
     assert np.array_equal(model.forecast(frames, leads=5)[:, :2], model.forecast(frames))
     assert np.array_equal(model.forecast(frames, leads=1), model.forecast(frames)[:, :1])
+    assert logged == ["Lead times 3 to 5 are past the model's trained range."]

@@ -9,13 +9,19 @@ import xarray as xr
 
 from openstl_llmdiff import InputError
 from openstl_llmdiff.data import Scale
-from openstl_llmdiff.products.dataset import forecast_xarray
+from openstl_llmdiff.inference import Nowcaster
+from openstl_llmdiff.methods.extrapolation.method import Extrapolation
 from openstl_llmdiff.radar.latest import observe
 from openstl_llmdiff.radar.opening import find_files, open_radar
 from openstl_llmdiff.radar.reading import Reading
 
 SCALE = Scale("rain_rate", minutes=10, pixel_km=2)
 MINUTE = np.timedelta64(1, "m")
+
+
+def forecast(rain):
+    shape = {"observed": 3, "predicted": 3, "height": 4, "width": 4}
+    return Nowcaster(Extrapolation(shape, vars(SCALE))).forecast(rain)
 
 
 def model_input(*inputs, scale=SCALE, **options):
@@ -78,7 +84,7 @@ CLOCKS = {
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_times_as_text_or_cftime_give_the_same_forecast(clock, rain, tmp_path):
     other = timed(rain, CLOCKS[clock])
-    found, clean = (forecast_xarray(r, SCALE, 3, lambda codes: codes[None].copy()) for r in (other, rain))
+    found, clean = (forecast(r) for r in (other, rain))
     xr.testing.assert_identical(found, clean)
     other[::-1].to_netcdf(tmp_path / "rain.nc")
     np.testing.assert_allclose(model_input(tmp_path / "rain.nc"), codes_of(rain), atol=1e-3)
@@ -164,7 +170,7 @@ def test_longitudes_are_averaged_across_a_meridian_that_cuts_the_western_edge(ma
     lat, lon = 40.3 - 0.01 * rows, -0.0025 + 0.001 * rows + 0.01 * columns
     rain = make_rain().drop_vars(["y", "x"])
     rain = rain.assign_coords(lat=(("y", "x"), lat), lon=(("y", "x"), lon % 360))
-    members = forecast_xarray(rain, SCALE, 3, lambda codes: codes[None].copy())
+    members = forecast(rain)
     np.testing.assert_allclose(members.lon - 360, lon.reshape(8, 2, 8, 2).mean(axis=(1, 3)), atol=1e-9)
 
 
@@ -188,7 +194,7 @@ REFUSED = {
     "gap at 2020-07-01 12:40": lambda make: make(frames=6)[[0, 1, 3, 5]],
     "time step of 3 minutes": lambda make: make(frames=20, minutes=3),
     r"time bounds \(time_bnds\) are absent": lambda make: hourly_sums(make()).rain,
-    "12:10 is repeated": lambda make: make()[[0, 1, 1, 2]],
+    "12:10 is repeated": lambda make: make(frames=4).assign_coords(time=make().time[[0, 1, 1, 2]]),
     "time step of 15 minutes": lambda make: make(minutes=15),
     "time step of 6 minutes": lambda make: make(frames=9, minutes=6),
     "pixel size of 4 km": lambda make: make(km=4),
@@ -204,14 +210,14 @@ REFUSED = {
     "360_day calendar": lambda make: timed(make(), lambda m: cftime.Datetime360Day(2020, 7, 1, 12, m)),
     "has the axes": lambda make: make().expand_dims(z=2),
     r"several variables .* \(raw, corrected\)": lambda make: xr.Dataset({"raw": make(), "corrected": make()}),
-    "Every pixel .* is missing": lambda make: in_units(make() * np.nan, "mm/h"),
+    "every pixel .* is missing": lambda make: in_units(make() * np.nan, "mm/h"),
 }
 
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_one_sentence_names_the_cause(cause, make_rain):
     with pytest.raises(InputError, match=cause) as error:
-        forecast_xarray(REFUSED[cause](make_rain), SCALE, 3, forecaster=None)
+        forecast(REFUSED[cause](make_rain))
     assert ". " not in str(error.value) and "\n" not in str(error.value)
 
 

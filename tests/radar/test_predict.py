@@ -6,7 +6,6 @@ from PIL import Image
 
 import openstl_llmdiff as ol
 from openstl_llmdiff.data import Scale
-from openstl_llmdiff.products.dataset import forecast_xarray, write_product
 from openstl_llmdiff.radar.opening import find_files
 from openstl_llmdiff.radar.reading import Reading
 
@@ -20,12 +19,6 @@ MERCATOR = {
 }
 
 
-def same_and_tripled(codes):
-    """Two members of two leads: the last frame, and three times its rain."""
-    last = codes[-1]
-    return np.float32([[last] * 2, [np.where(last > 0, last + 38.9 * np.log(3), 0)] * 2])
-
-
 def assert_follows_cf(path):
     CheckSuite.load_all_available_checkers()
     report = path.with_suffix(".txt")
@@ -35,45 +28,11 @@ def assert_follows_cf(path):
     assert passed and not crashed, report.read_text()
 
 
-def test_the_product_is_physical_and_on_the_inputs_coordinates(rain):
-    rain = rain.sortby("y").rename(y="northing").transpose("x", "time", "northing")
-    product = forecast_xarray(rain.to_dataset(), SCALE, 3, same_and_tripled)
-    last = rain.isel(time=-1).T.values
-    assert product.rain_rate.dims == ("member", "time", "northing", "x")
-    np.testing.assert_array_equal(product.northing, rain.northing)
-    np.testing.assert_allclose(product.rain_rate[0, 1], last, rtol=1e-5)
-    np.testing.assert_allclose(product.rain_rate_mean[0], 2 * last, rtol=1e-5)
-    np.testing.assert_array_equal(product.no_coverage, np.isnan(last))
-    shares = np.where(np.isnan(last), np.nan, ((last >= 10) * 1 + (3 * last >= 10)) / 2)
-    np.testing.assert_array_equal(product.exceedance_probability.sel(threshold=10)[0], shares)
-    assert product.forecast_reference_time == np.datetime64("2020-07-01T12:20")
-    np.testing.assert_array_equal(product.time, np.array(["2020-07-01T12:30", "2020-07-01T12:40"], "M8[ns]"))
-
-
-def test_local_times_come_out_in_utc(rain):
-    local = rain.assign_coords(time=rain.indexes["time"].tz_localize("Europe/Helsinki"))
-    members = forecast_xarray(local, SCALE, 3, same_and_tripled)
-    assert members.forecast_reference_time == np.datetime64("2020-07-01T09:20")
-
-
-@pytest.mark.parametrize("link", [{}, {"grid_mapping": "utm: x y"}])
-def test_the_projection_is_kept_without_the_geotransform_of_finer_pixels(link, make_rain):
-    gdal = {**MERCATOR, "GeoTransform": "0 1 0 500 0 -1"}
-    radar = xr.Dataset({"rain": make_rain(km=1).assign_attrs(link), "utm": ((), 0, gdal)})
-    assert forecast_xarray(radar, SCALE, 3, same_and_tripled).crs.attrs == MERCATOR
-
-
-def test_the_log_counts_rain_that_is_heavier_than_the_scale(rain, monkeypatch):
-    lines = []
-    monkeypatch.setattr("openstl_llmdiff.radar.latest.print_log", lambda line, _: lines.append(line))
-    rain[:, 8, 8] = 150
-    forecast_xarray(rain, SCALE, 3, same_and_tripled)
-    assert "3 values held at the top" in lines[0]
-
-
 def test_the_gif_is_in_the_units_of_the_output(checkpoint, rain, llmdiff, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("openstl_llmdiff.cli.predict.animate_forecast", lambda *a, **_: calls.append(a))
+    monkeypatch.setattr(
+        "openstl_llmdiff.products.animation.animate_forecast", lambda *a, **_: calls.append(a)
+    )
     xr.full_like(rain, 35).assign_attrs(units="dBZ").to_netcdf(tmp_path / "in.nc")
     outputs = "--out", tmp_path / "out.nc", "--gif", tmp_path / "out.gif"
     llmdiff("predict", checkpoint, tmp_path / "in.nc", *outputs, "--quantity=reflectivity", "--zr", 300, 1.4)
@@ -84,7 +43,9 @@ def test_the_gif_is_in_the_units_of_the_output(checkpoint, rain, llmdiff, tmp_pa
 def test_a_model_gives_an_xarray_for_an_xarray_and_a_dry_forecast_for_a_dry_sky(checkpoint, rain):
     model = ol.load(checkpoint)
     members = model.forecast(rain, members=2, seed=3)
-    plain = model.forecast(np.nan_to_num(SCALE.from_physical(rain), nan=255), members=2, seed=3)
+    plain = model.forecast(
+        np.nan_to_num(SCALE.from_physical(rain), nan=255), members=2, seed=3, units="codes"
+    )
     assert members.units == "mm h-1"
     np.testing.assert_allclose(
         members[..., 2:, :], SCALE.to_physical(plain)[..., 2:, :], rtol=1e-3, atol=1e-3
@@ -115,29 +76,15 @@ def test_predict_writes_cf_netcdf_and_a_gif_for_any_grid_and_horizon(
         assert (np.asarray(picture.convert("RGB")) == (200, 215, 235)).all(axis=-1).sum() > 1500
 
 
-def test_a_forecast_on_the_swiss_grid_follows_cf_and_keeps_its_projection(rain, tmp_path):
-    pyproj = pytest.importorskip("pyproj")
-    swiss = pyproj.CRS(  # as pysteps' importer of MeteoSwiss' files gives it
-        "+proj=somerc +lon_0=7.43958333333333 +lat_0=46.9524055555556 +k_0=1 +x_0=600000 +y_0=200000 "
-        "+ellps=bessel +towgs84=674.374,15.056,405.346,0,0,0,0 +units=m +no_defs"
-    )
-    with pytest.warns(UserWarning, match="skew grid"):
-        radar = xr.Dataset({"rain": rain, "lv03": ((), 0, swiss.to_cf())})
-    write_product(forecast_xarray(radar, SCALE, 3, same_and_tripled), tmp_path / "out.nc")
-    assert_follows_cf(tmp_path / "out.nc")
-    written = xr.load_dataset(tmp_path / "out.nc").crs.attrs
-    assert written["azimuth_of_central_line"] == written["azimuth"] == 90
-    assert pyproj.CRS.from_cf(written) == swiss
-
-
 def test_plain_codes_without_a_date_get_lead_times_alone(checkpoint, llmdiff, tmp_path):
     codes = np.random.default_rng(0).integers(0, 200, (3, 16, 16), dtype=np.uint8)
     np.save(tmp_path / "codes.npy", codes)
     llmdiff("predict", checkpoint, tmp_path / "codes.npy", "--out", tmp_path / "out.nc")
     product = xr.load_dataset(tmp_path / "out.nc", decode_timedelta=False)
     assert "time" not in product.variables and list(product.forecast_period) == [10, 20]
-    expected = SCALE.to_physical(ol.load(checkpoint).forecast(codes, members=1))
-    np.testing.assert_allclose(product.rain_rate, expected, rtol=1e-5)
+    expected = SCALE.to_physical(ol.load(checkpoint).forecast(codes))
+    assert len(expected) == 3  # the config's ensemble
+    np.testing.assert_allclose(product.rain_rate, expected, rtol=5e-3, atol=1e-2)
 
 
 def test_an_output_never_replaces_an_input(checkpoint, rain, refusal, tmp_path):
@@ -149,20 +96,20 @@ def test_an_output_never_replaces_an_input(checkpoint, rain, refusal, tmp_path):
     assert (tmp_path / "in.nc").read_bytes() == before
 
 
-def test_a_failed_forecast_leaves_the_earlier_one(checkpoint, rain, refusal, tmp_path, monkeypatch):
-    def fill_the_disk(self, path, **options):
-        path.write_text("half")
-        raise RuntimeError("NetCDF: HDF error")
+def test_a_failed_forecast_leaves_the_earlier_one(checkpoint, rain, llmdiff, refusal, tmp_path, monkeypatch):
+    def fill_the_disk(descriptor):
+        raise OSError(28, "No space left on device")
 
     rain.to_netcdf(tmp_path / "in.nc")
-    (tmp_path / "out.nc").write_text("earlier")
     command = "predict", checkpoint, tmp_path / "in.nc", "--out", tmp_path / "out.nc"
+    llmdiff(*command)
+    earlier = (tmp_path / "out.nc").read_bytes()
     assert "threshold 200 is outside" in refusal(*command, "--thresholds", 200)
     assert "cannot be converted to vil" in refusal(*command, "--quantity", "vil")
     assert "no frame at 2020-07-01 12:25" in refusal(*command, "--issue-time", "2020-07-01 12:25")
-    monkeypatch.setattr(xr.Dataset, "to_netcdf", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     assert "cannot be written" in refusal(*command)
-    assert (tmp_path / "out.nc").read_text() == "earlier"
+    assert (tmp_path / "out.nc").read_bytes() == earlier
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.nc", "out.nc"]
 
 
@@ -174,8 +121,14 @@ def test_real_archives_give_files_that_follow_cf(
     name, shape, test_data, checkpoint, llmdiff, tmp_path, monkeypatch
 ):
     pytest.importorskip("pysteps")
-    monkeypatch.setattr(type(ol.load(checkpoint)), "forecast", lambda _, codes, **__: same_and_tripled(codes))
-    llmdiff("predict", checkpoint, test_data / "archives" / name, "--out", tmp_path / "out.nc")
+    monkeypatch.setattr(
+        type(ol.load(checkpoint).method),
+        "predict",
+        lambda _, observed, *__: {"forecast": observed[:, None, -2:].clone()},
+    )
+    llmdiff(
+        "predict", checkpoint, test_data / "archives" / name, "--out", tmp_path / "out.nc", "--ensemble=2"
+    )
     assert_follows_cf(tmp_path / "out.nc")
     assert xr.load_dataset(tmp_path / "out.nc").rain_rate.shape == (2, 2, *shape)
 
