@@ -35,16 +35,25 @@ def describe_dataset(dataset: Any) -> dict[str, Any]:
 def fingerprint_of(dataset: Any, listing: str = "") -> str:
     """The SHA-256 of a dataset's length and of `PROBES` of its samples, augmented the same way each time.
 
+    Samples that vary by random numbers other than torch's, which we cannot repeat, are left out.
+
     Args:
-        dataset: Its samples have `observed` and `target` frames.
+        dataset: Its samples are dicts with tensors or arrays among their values.
         listing: What else is cheap to know about all samples, such as their names.
     """
-    digest = hashlib.sha256(f"{len(dataset)}\n{listing}".encode())
+    content = _hash_probes(dataset)
+    if content != _hash_probes(dataset):
+        content = ""
+    return hashlib.sha256(f"{len(dataset)}\n{listing}\n{content}".encode()).hexdigest()
+
+
+def _hash_probes(dataset: Any) -> str:
+    digest = hashlib.sha256()
     indices = np.unique(np.linspace(0, len(dataset) - 1, PROBES).round().astype(int))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for index in indices.tolist():
-            sample = dataset[index]
-            for role in "observed", "target":
-                digest.update(np.asarray(sample[role]).tobytes())
+            for value in dataset[index].values():
+                if isinstance(value, torch.Tensor | np.ndarray):
+                    digest.update(np.asarray(value).tobytes())
     return digest.hexdigest()
