@@ -3,6 +3,7 @@
 BENCHMARKS = (
     "attention",
     "model",
+    "nowcast",
     "forecast",
     "data",
     "scores",

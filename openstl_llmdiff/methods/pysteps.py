@@ -1,14 +1,17 @@
-"""pysteps' extrapolation and STEPS as methods, so that they are scored on the same samples as ours."""
+"""pysteps' extrapolation and STEPS: the peers that our methods are scored and timed against."""
 
 import io
+import logging
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.logging import print_log
+from numpy.typing import NDArray
 from torch import Tensor
 
 from openstl_llmdiff.core.checks import require_count
@@ -18,20 +21,107 @@ from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.seeds import derive_seed
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Untrained
-from openstl_llmdiff.methods.extrapolation.prior import HISTORY
 from openstl_llmdiff.methods.sampling import Sampling
 
-_WET_DB, _DRY_DB = -10, -15
-_INFLOW = {"map_coordinates_mode": "nearest"}
+MOTION_FRAMES = 4  # As many as our motion prior reads.
+# The threshold and the dry value of pysteps' own examples: 0.1 mm/h, and 5 dB below it.
+WET_DB, DRY_DB = -10, -15
+# Inflow from the nearest pixel scores better than pysteps' default, dry air.
+INFLOW = {"map_coordinates_mode": "nearest"}
+COMPOSITE_OPTIONS = {"seed": 24, "domain": "spectral"}
+"""For whole composites: the seed of pysteps' examples, and its faster domain."""
 
 
-def _decibels(codes: np.ndarray) -> np.ndarray:
-    values = VIL_CURVE.decode(codes)
-    return np.where(values < 10 ** (_WET_DB / 10), _DRY_DB, 10 * np.log10(values.clip(1e-9)))
+class STEPSError(ValueError):
+    """STEPS raised an error. Its fits do so on nearly dry or still fields."""
+
+
+def import_pysteps() -> Any:
+    """The pysteps package, without the line that it prints on import.
+
+    Raises:
+        ConfigError: If it is not installed.
+    """
+    try:
+        with _quietly():
+            import pysteps
+    except ImportError as error:
+        raise ConfigError("This needs pysteps: pip install 'openstl-llmdiff[pysteps]'.") from error
+    return pysteps
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Around pysteps, which prints a page for each forecast and warns of frames that it cannot track."""
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _decibels(rates: NDArray[np.floating]) -> NDArray[np.float64]:
+    rates = np.nan_to_num(rates).astype(np.float64)
+    lightest = 10 ** (WET_DB / 10)
+    return np.where(rates < lightest, DRY_DB, 10 * np.log10(rates.clip(min=lightest)))
+
+
+def run_steps(
+    rates: NDArray[np.floating],
+    minutes: float,
+    pixel_km: float,
+    leads: int,
+    members: int,
+    receive: Callable[[NDArray[np.float32]], object],
+    **options: Any,
+) -> None:
+    """STEPS in dB on Lucas-Kanade motion, with nonparametric noise and the incremental mask.
+
+    It hands over one lead time after another, as its own result takes over 13 GB for a country.
+
+    Args:
+        rates: (T, H, W) in mm/h, at least 3 frames. NaN counts as dry.
+        minutes: Between frames, and between lead times.
+        pixel_km: The side of a pixel.
+        leads: The number of lead times.
+        members: The size of the ensemble.
+        receive: Is given each lead time's members (M, H, W) in mm/h.
+        **options: Go to pysteps as they are.
+
+    Raises:
+        STEPSError: If pysteps fails.
+    """
+    is_receiving = False
+
+    def to_rates(fields: np.ndarray) -> None:
+        nonlocal is_receiving
+        is_receiving = True
+        fields = fields.astype(np.float32).reshape(members, *rates.shape[1:])
+        receive(np.where(fields >= WET_DB, 10 ** (fields / 10), 0))
+        is_receiving = False
+
+    decibels = _decibels(rates[-MOTION_FRAMES:])
+    pysteps = import_pysteps()
+    with _quietly():
+        try:
+            pysteps.nowcasts.get_method("steps")(
+                decibels,
+                pysteps.motion.get_method("LK")(decibels),
+                leads,
+                n_ens_members=members,
+                precip_thr=WET_DB,
+                kmperpixel=pixel_km,
+                timestep=minutes,
+                extrap_kwargs=dict(INFLOW),
+                callback=to_rates,
+                return_output=False,
+                **options,
+            )
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if is_receiving:
+                raise
+            raise STEPSError(str(error).partition("\n")[0]) from error
 
 
 class _Pysteps(Untrained):
-    """Lucas-Kanade motion of the rain rate or VIL in dB, from as many frames as our prior reads."""
+    """pysteps as a tiled method, so that it is scored on the same samples as ours."""
 
     least_frames = 2
 
@@ -40,39 +130,42 @@ class _Pysteps(Untrained):
         require_count(f"For {type(self).__name__}, shape.observed", self.shape.observed, self.least_frames)
         if self.shape.channels != 1:
             raise ConfigError(f"pysteps forecasts one channel, and shape.channels is {self.shape.channels}.")
-        try:
-            with redirect_stdout(io.StringIO()):
-                from pysteps import motion, nowcasts
-        except ImportError as error:
-            raise ConfigError("This method needs pysteps: pip install 'openstl-llmdiff[pysteps]'.") from error
-        self.find_motion, self.find_nowcast = motion.get_method("LK"), nowcasts.get_method
+        import_pysteps()  # so that a missing package is named before any data are read
 
     @abstractmethod
-    def _nowcast(self, codes: np.ndarray, flow: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
-        """Codes (T, H, W) -> codes (M, T', H, W)."""
+    def _nowcast(self, codes: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
+        """The codes (T, H, W) of the sample called `name` -> codes (M, T', H, W)."""
+
+    def _extrapolate(self, codes: np.ndarray) -> np.ndarray:
+        """Move the codes themselves: in dB, the threshold would erase drizzle and the edges of the rain."""
+        pysteps = import_pysteps()
+        with _quietly():
+            flow = pysteps.motion.get_method("LK")(_decibels(VIL_CURVE.decode(codes)))
+            extrapolate = pysteps.nowcasts.get_method("extrapolation")
+            return extrapolate(codes[-1], flow, self.shape.predicted, extrap_kwargs=dict(INFLOW))
 
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
-        forecasts = []
-        for codes, name in zip(to_codes(observed[:, :, 0]).cpu().numpy(), ids, strict=True):
-            codes = codes[-HISTORY:].astype(np.float64)
-            # pysteps prints a page for each forecast, and warns of every frame that it cannot track.
-            with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-                forecasts.append(self._nowcast(codes, self.find_motion(_decibels(codes)), name, sampling))
-        return {"forecast": torch.from_numpy(np.stack(forecasts)[:, :, :, None] / 255).to(observed)}
+        """Forecast each sample on the CPU."""
+        samples = to_codes(observed[:, -MOTION_FRAMES:, 0]).cpu().double().numpy()
+        forecasts = [self._nowcast(codes, name, sampling) for codes, name in zip(samples, ids, strict=True)]
+        codes = torch.from_numpy(np.stack(forecasts)).unsqueeze(3)
+        return {"forecast": (codes / 255).to(observed)}
 
 
 class PystepsExtrapolation(_Pysteps):
-    """Moves the codes themselves: in dB, the threshold would erase drizzle and the edges of the rain."""
+    """The latest frame, carried along pysteps' Lucas-Kanade motion."""
 
-    def _nowcast(self, codes: np.ndarray, flow: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
-        extrapolate = self.find_nowcast("extrapolation")
-        return extrapolate(codes[-1], flow, self.shape.predicted, extrap_kwargs=dict(_INFLOW))[None]
+    def _nowcast(self, codes: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
+        return self._extrapolate(codes)[None]
 
 
 class PystepsSTEPS(_Pysteps):
-    """STEPS in dB, with nonparametric noise and the incremental mask.
+    """STEPS, as `run_steps` runs it. A sample on which it fails is extrapolated, with a warning.
 
-    `options` go to pysteps as they are. A `seed` among them gives all samples the same random numbers.
+    Args:
+        sampling: The number of `members`, and the `seed`.
+        options: Go to pysteps as they are. A `seed` among them gives all samples the same random numbers.
+        **settings: Those of `Method`.
     """
 
     stochastic = True
@@ -84,18 +177,26 @@ class PystepsSTEPS(_Pysteps):
             self.sampling = Sampling(**sampling)
         self.options = dict(options or {})
 
-    def _nowcast(self, codes: np.ndarray, flow: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
-        options = {"seed": derive_seed(sampling.seed, name) % 2**31, **self.options}
-        with section("model.options"):
-            members = self.find_nowcast("steps")(
-                _decibels(codes),
-                flow,
-                self.shape.predicted,
-                n_ens_members=sampling.members,
-                precip_thr=_WET_DB,
-                kmperpixel=self.scale.pixel_km,
-                timestep=self.scale.minutes,
-                extrap_kwargs=dict(_INFLOW),
-                **options,
+    def _nowcast(self, codes: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
+        try:
+            return self._steps(codes, sampling.members, derive_seed(sampling.seed, name) % 2**31)
+        except STEPSError as error:
+            self._check_options(codes.shape)
+            print_log(
+                f"STEPS fails on {name} ({error}), so that is extrapolated.", "current", logging.WARNING
             )
-        return VIL_CURVE.encode(np.where(members >= _WET_DB, 10 ** (members / 10), 0))
+            return np.repeat(self._extrapolate(codes)[None], sampling.members, axis=0)
+
+    def _steps(self, codes: np.ndarray, members: int, seed: int) -> np.ndarray:
+        leads: list[NDArray[np.float32]] = []
+        task = self.scale.minutes, self.scale.pixel_km, self.shape.predicted
+        run_steps(VIL_CURVE.decode(codes), *task, members, leads.append, **{"seed": seed, **self.options})
+        return VIL_CURVE.encode(np.stack(leads, axis=1))
+
+    def _check_options(self, size: tuple[int, ...]) -> None:
+        """If STEPS fails on widespread random rain too, the weather is not to blame."""
+        widespread = np.random.default_rng(0).uniform(0, 200, size)
+        try:
+            self._steps(widespread, members=1, seed=0)
+        except STEPSError as error:
+            raise ConfigError(f"The config's model.options cannot be used: {error}.") from error

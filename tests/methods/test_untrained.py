@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from openstl_llmdiff.checkpoints.loading import build_method
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config
 
@@ -58,6 +59,18 @@ def test_steps_is_seeded_and_survives_dry_frames():
     assert not np.array_equal(first, other)
     drizzle = model.forecast(np.full((4, 64, 64), 3), members=2)
     assert (drizzle.shape, drizzle.max()) == ((2, 4, 64, 64), 0)
+
+
+def test_steps_extrapolates_what_it_cannot_fit_and_blames_only_bad_options():
+    pytest.importorskip("pysteps")
+    still_echo = np.zeros((4, 64, 64))
+    still_echo[:, 30:33, 30:33] = 80
+    settings = read_config(CONFIGS / "pysteps_steps.py")["model"]
+    members = build_method(settings).forecast(still_echo, members=2)
+    np.testing.assert_allclose(members, np.broadcast_to(still_echo, (2, 4, 64, 64)), atol=0.01)
+    for options in {"noise_method": "loud"}, {"sead": 1}:
+        with pytest.raises(ConfigError, match=r"options cannot be used.*(loud|sead)"):
+            build_method({**settings, "options": options}).forecast(still_echo, members=2)
 
 
 @pytest.mark.parametrize("quantity", ["rain_rate", "accumulation", "reflectivity"])
