@@ -13,14 +13,14 @@ from openstl_llmdiff.core.version import __version__
 
 if TYPE_CHECKING:
     from openstl_llmdiff.checkpoints.loading import load_earthformer
-    from openstl_llmdiff.evaluation.scoring import score
+    from openstl_llmdiff.evaluation.verification import score
     from openstl_llmdiff.inference import Nowcaster, load
 
 _MODULE_OF = {
     "Nowcaster": "inference",
     "load": "inference",
     "load_earthformer": "checkpoints.loading",
-    "score": "evaluation.scoring",
+    "score": "evaluation.verification",
 }
 
 __all__ = [

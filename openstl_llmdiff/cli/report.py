@@ -3,11 +3,9 @@
 import argparse
 from pathlib import Path
 
-from openstl_llmdiff.reporting import Run, read_run, write_report
-from openstl_llmdiff.reporting.page import PRODUCT_CHOICES
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
     parser.add_argument(
         "runs", nargs="+", metavar="[NAME=]RUN", help="a file from `test --out`, or a folder with scores.json"
     )
@@ -17,22 +15,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--product",
-        choices=PRODUCT_CHOICES,
         default="mean",
-        help="what an ensemble's CSI and MSE are of (mean)",
+        help="what an ensemble's CSI and MSE are of: mean (the default), pmm, member, or q50, q60 ... q90",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    page = write_report(args.out.expanduser(), list(map(_read, args.runs)), args.baseline, args.product)
+    """Write the report."""
+    from openstl_llmdiff.reporting import read_run, write_report
+
+    runs = [read_run(*_path_and_name(argument)) for argument in args.runs]
+    page = write_report(args.out.expanduser(), runs, args.baseline, args.product)
     print(f"The report is {page}.")
 
 
-def _read(argument: str) -> Run:
+def _path_and_name(argument: str) -> tuple[Path, str | None]:
     # A folder may be called lr=0.1, so the name ends at the first "=" that an existing path follows.
-    cuts = [place for place, letter in enumerate(argument) if letter == "="]
-    for cut in -1, *cuts:
-        path = Path(argument[cut + 1 :]).expanduser()
-        if path.exists():
-            break
-    return read_run(path, argument[: max(cut, 0)].strip() or None)
+    name, path = "", Path(argument).expanduser()
+    for index, letter in enumerate(argument):
+        if letter == "=" and not path.exists():
+            name, path = argument[:index], Path(argument[index + 1 :]).expanduser()
+    return path, name.strip() or None

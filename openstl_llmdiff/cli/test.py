@@ -1,9 +1,7 @@
 """Score a method on the test split, beside its stage 1 and persistence."""
 
 import argparse
-import re
 from pathlib import Path
-from typing import Any
 
 from mmengine.dist import is_main_process
 
@@ -12,18 +10,9 @@ from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.engine import Test
 from openstl_llmdiff.engine.distributed import process_group
 from openstl_llmdiff.engine.testing import SPLITS
-from openstl_llmdiff.evaluation.labels import label, number, pairing_note
-from openstl_llmdiff.evaluation.product_scores import PRODUCTS
-from openstl_llmdiff.evaluation.protocols import PROTOCOLS, THRESHOLDS
-from openstl_llmdiff.evaluation.results import Result, details_path
-from openstl_llmdiff.evaluation.thresholds import SCORES, key_at, spell
-
-_FIRST_ROWS = ("crps", "crps_fair", "mse", "mae", "csi_m", "spread_skill", "spread_correlation")
-_PRODUCT_COLUMNS = ("csi_m", *(f"csi_{code}" for code in THRESHOLDS), "mse", "mae")
-# Single thresholds of all but plain CSI and fair pooled CRPS are left to the file, products to their table.
-_NOT_A_ROW = re.compile(
-    r"(pod|sr|bias|hss|fss\d+|brier|.+_csi)_\d+|.+_crps_fair|(pmm|member|q\d+)_(csi_m|m.e)"
-)
+from openstl_llmdiff.evaluation.protocols import PROTOCOLS
+from openstl_llmdiff.evaluation.results import Result, check_result_path, details_path
+from openstl_llmdiff.reporting import format_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
     prepare_output(args.figure, ".png")
     outputs = [args.out, args.out and details_path(args.out), args.figure]
     refuse_inputs(outputs, [path for path in (args.config, args.checkpoint) if path])
+    check_result_path(args.out)
     with process_group():
         test = Test(
             config, args.checkpoint, args.ensemble, args.steps, args.split, args.protocol, args.thresholds
@@ -63,51 +53,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def report(result: Result, out: Path | None) -> None:
-    print(_tables(result.summary))
+    print(format_result(result.summary))
     if out is not None:
         result.write(out)
-
-
-def _tables(result: dict[str, Any]) -> str:
-    members, forecast = result["members"], result["forecast"]
-    heading = (
-        f"{result['samples']} {result['split']} samples" + ", only part of the split" * result["partial"]
-    )
-    heading += f"; {result['protocol']} protocol"
-    heading += "; trained on a partial download" * result["partial_training"]
-    if members > 1:
-        heading += "; CRPS, Brier and spread are of the members, the rest of the ensemble mean unless named"
-    titles = {"forecast": f"Forecast ({members} member{'s' * (members > 1)})", "stage1": "Stage 1"}
-    columns = {
-        titles.get(field, field.capitalize()): scores
-        for field, scores in result.items()
-        if isinstance(scores, dict) and field != "curves"
-    }
-    in_units = {
-        key_at(score, value): f"{name} at {spell(value)} {result['threshold_units']}"
-        for value in result.get("thresholds", ())
-        for score, name in SCORES.items()
-    }
-    keys = [key for key in dict.fromkeys([*_FIRST_ROWS, *forecast]) if key in forecast]
-    labels = {key: label(key) for key in keys if key not in in_units and not _NOT_A_ROW.fullmatch(key)}
-    rows = [
-        [name, *(number(key, scores.get(key)) for scores in columns.values())]
-        for key, name in (labels | in_units).items()
-    ]
-    lines = ["", heading, *_aligned([["", *columns], *rows])]
-    if note := pairing_note({"this forecast": result}):
-        lines += ["", note]
-    if "pmm_csi_m" in forecast:
-        rows = [
-            [name, *(number(key, forecast[prefix + key]) for key in _PRODUCT_COLUMNS)]
-            for prefix, name in PRODUCTS.items()
-        ]
-        lines += ["", *_aligned([["Product", *map(label, _PRODUCT_COLUMNS)], *rows])]
-    return "\n".join(lines)
-
-
-def _aligned(cells: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
-    ]

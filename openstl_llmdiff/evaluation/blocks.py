@@ -14,6 +14,9 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.products.ensemble import member_mean
 
+TOP_CODE = 255
+"""Errors in codes are divided by this, to be on the 0..1 scale of published scores."""
+
 # Pixels of one member in a block: what a CPU's cache holds, and what keeps a GPU busy between launches.
 # They do not depend on the ensemble's size, so that sums are taken in the same order for any.
 CPU_PIXELS = 2**16
@@ -25,81 +28,102 @@ class Block:
     """Some frames, or some rows of one frame, as float64 codes.
 
     Where the truth is missing, truth and members are 0: no event, no error and no spread.
+
+    Attributes:
+        codes: (1 + M, T, H, W): the truth, then the members.
+        valid: (T, H, W) bool: where the truth is not missing.
+        above: The row above the first, if the frame was cut there.
+        lead: The index of the first frame among its sample's lead times.
+        single_precision: Whether the members came with at most 32 bits, so that equal ones add up exactly.
     """
 
     codes: Tensor
-    """(1 + M, T, H, W): the truth, then the members."""
     valid: Tensor
-    """(T, H, W), bool."""
     above: "Block | None" = None
-    """The row above the first, if the frame was cut there."""
     lead: int = 0
-    """The place of the first frame in its sample."""
-    narrow: bool = False
-    """Whether the members came with at most 32 bits, so that equal ones add up exactly."""
+    single_precision: bool = False
 
     @cached_property
     def truth(self) -> Tensor:
+        """(T, H, W)."""
         return self.codes[0]
 
     @cached_property
     def members(self) -> Tensor:
+        """(M, T, H, W)."""
         return self.codes[1:]
 
     @cached_property
     def mean(self) -> Tensor:
+        """The ensemble mean, (T, H, W)."""
         members = self.members
-        if len(members) == 1 or not self.narrow:
+        if len(members) == 1 or not self.single_precision:
             return member_mean(members)
         # As exact as `member_mean`, in one pass over the members.
         return members.sum(0).div_(members.new_full((), len(members)))
 
     @cached_property
     def pixels(self) -> Tensor:
-        """(T,): how many count."""
+        """The number of valid pixels in each frame, (T,)."""
         return self.valid.sum((-2, -1))
 
 
 def cut_blocks(
     members: Tensor | np.ndarray, truth: Tensor | np.ndarray, unit: bool = False, whole_frames: bool = False
 ) -> Iterator[Block]:
-    """Blocks of (M, T, H, W) and (T, H, W) codes, on the members' device. Each overwrites the one before.
+    """Cut one sample into blocks on the members' device. Each block overwrites the one before.
 
-    With `unit`, the members are on the models' 0..1 scale. Values that are no codes are refused after the
-    last block, so that a GPU is waited for once a sample.
+    Args:
+        members: (M, T, H, W) codes.
+        truth: (T, H, W) codes, with 255 for missing.
+        unit: Whether the members are on the models' 0..1 scale instead.
+        whole_frames: Whether a frame must not be cut between rows.
+
+    Raises:
+        DataError: A value is no code. This comes after the last block, so a GPU is waited for only once.
     """
     device = members.device if isinstance(members, Tensor) else torch.device("cpu")
-    pixels = CPU_PIXELS if device.type == "cpu" else GPU_PIXELS
     frames, height, width = truth.shape
-    frames_at_once = min(frames, max(1, pixels // (height * width)))
-    rows_at_once = height if whole_frames else math.ceil(height / math.ceil(height * width / pixels))
-    # One for all blocks: a CPU takes longer to map fresh memory than to fill it.
-    memory = torch.empty(
-        (1 + len(members)) * frames_at_once * rows_at_once * width, dtype=torch.float64, device=device
-    )
-    everywhere = torch.ones(frames_at_once, rows_at_once, width, dtype=torch.bool, device=device)
-    narrow = unit or members.itemsize <= 4
+    block_frames, block_rows = _block_size(truth.shape, device, whole_frames)
+    field_count = 1 + len(members)
+    # One buffer serves all blocks: a CPU takes longer to map fresh memory than to fill it.
+    buffer = torch.empty(field_count * block_frames * block_rows * width, dtype=torch.float64, device=device)
+    everywhere = torch.ones(block_frames, block_rows, width, dtype=torch.bool, device=device)
+    single_precision = unit or members.itemsize <= 4
     extremes = []
-    for frame in range(0, frames, frames_at_once):
+    for lead in range(0, frames, block_frames):
         above = None
-        for row in range(0, height, rows_at_once):
-            part = np.s_[..., frame : frame + frames_at_once, row : row + rows_at_once, :]
-            seen, forecast = truth[part], members[part]
-            codes = memory[: (1 + len(members)) * math.prod(seen.shape)].view(-1, *seen.shape)
-            _fill(codes[0], seen)
-            _fill(codes[1:], to_codes(torch.as_tensor(forecast)) if unit else forecast)
-            least, greatest = codes[0].aminmax()  # NaN if any value is
-            extremes += [least, greatest, *codes[1:].aminmax()]
-            if codes.is_cpu and greatest < MISSING:
-                block = Block(codes, everywhere[: seen.shape[0], : seen.shape[1]], above, frame, narrow)
-                block.pixels = torch.full(seen.shape[:1], math.prod(seen.shape[1:]))
+        for row in range(0, height, block_rows):
+            window = np.s_[..., lead : lead + block_frames, row : row + block_rows, :]
+            shape = truth[window].shape
+            codes = buffer[: field_count * math.prod(shape)].view(-1, *shape)
+            _fill(codes[0], truth[window])
+            _fill(codes[1:], to_codes(torch.as_tensor(members[window])) if unit else members[window])
+            least_truth, greatest_truth = codes[0].aminmax()  # NaN if any value is
+            extremes += [least_truth, greatest_truth, *codes[1:].aminmax()]
+            if codes.is_cpu and greatest_truth < MISSING:
+                # Nothing is missing, which saves masking and counting. Asking a GPU would mean a wait.
+                block = Block(codes, everywhere[: shape[0], : shape[1]], above, lead, single_precision)
+                block.pixels = torch.full(shape[:1], math.prod(shape[1:]))
             else:
-                block = Block(codes, codes[0] != MISSING, above, frame, narrow)
+                block = Block(codes, codes[0] != MISSING, above, lead, single_precision)
                 codes.mul_(block.valid)
             yield block
-            if row + rows_at_once < height:
-                above = Block(codes[..., -1:, :].clone(), block.valid[..., -1:, :], narrow=narrow)
-    _check_range(torch.stack(extremes).view(-1, 2, 2))
+            if row + block_rows < height:
+                last_row = codes[..., -1:, :].clone()
+                above = Block(last_row, block.valid[..., -1:, :], single_precision=single_precision)
+    truth_extremes, member_extremes = torch.stack(extremes).view(-1, 2, 2).cpu().unbind(1)
+    _require_codes("truth", truth_extremes, f"mark missing pixels with code {MISSING}")
+    _require_codes("forecast", member_extremes, "give a number for every pixel")
+
+
+def _block_size(shape: tuple[int, ...], device: torch.device, whole_frames: bool) -> tuple[int, int]:
+    """The frames and rows in a block of a (T, H, W) sample."""
+    frames, height, width = shape
+    pixels = CPU_PIXELS if device.type == "cpu" else GPU_PIXELS
+    frames_that_fit = max(1, pixels // (height * width))
+    pieces_of_frame = 1 if whole_frames else math.ceil(height * width / pixels)
+    return min(frames, frames_that_fit), math.ceil(height / pieces_of_frame)
 
 
 def _fill(target: Tensor, values: Tensor | np.ndarray) -> None:
@@ -109,18 +133,14 @@ def _fill(target: Tensor, values: Tensor | np.ndarray) -> None:
         target.numpy()[...] = values
     else:
         # The copy also mends what torch refuses: negative strides, other byte orders, read-only memory.
-        target.copy_(torch.from_numpy(np.ma.filled(values.astype(np.float64, order="C"), np.nan)))
+        floats = values.astype(np.float64, order="C")
+        target.copy_(torch.from_numpy(np.ma.filled(floats, np.nan)))
 
 
-def _check_range(extremes: Tensor) -> None:
-    """(blocks, truth and forecast, least and greatest)."""
-    for name, values in zip(("truth", "forecast"), extremes.cpu().unbind(1), strict=True):
-        low, high = map(float, values.aminmax())
-        if math.isnan(low):
-            advice = {"truth": f"mark missing pixels with code {MISSING}"}.get(name)
-            raise DataError(
-                f"The {name} holds NaN or masked values; {advice or 'give a number for every pixel'}."
-            )
-        if low < 0 or high > 255:
-            value = low if low < 0 else high
-            raise DataError(f"The {name} holds {value}, outside 0..255; give codes, clipped to that range.")
+def _require_codes(name: str, extremes: Tensor, advice_on_nan: str) -> None:
+    low, high = map(float, extremes.aminmax())
+    if math.isnan(low):
+        raise DataError(f"The {name} holds NaN or masked values; {advice_on_nan}.")
+    if low < 0 or high > TOP_CODE:
+        value = low if low < 0 else high
+        raise DataError(f"The {name} holds {value}, outside 0..255; give codes, clipped to that range.")

@@ -13,32 +13,36 @@ from torch import Tensor
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.evaluation.blocks import cut_blocks
-from openstl_llmdiff.evaluation.crps import CRPS
-from openstl_llmdiff.evaluation.csi import CSI
-from openstl_llmdiff.evaluation.events import EventTotals
-from openstl_llmdiff.evaluation.mean_error import MeanError
 from openstl_llmdiff.evaluation.protocols import find_protocol
-from openstl_llmdiff.evaluation.thresholds import ThresholdScores, threshold_codes
-from openstl_llmdiff.evaluation.totals import Accumulator, prefixed
+from openstl_llmdiff.evaluation.scores.contingency import CSI
+from openstl_llmdiff.evaluation.scores.crps import CRPS
+from openstl_llmdiff.evaluation.scores.errors import MeanError
+from openstl_llmdiff.evaluation.scores.thresholds import ThresholdScores, threshold_codes
+from openstl_llmdiff.evaluation.totals import LeadAccumulator, prefixed
 from openstl_llmdiff.evaluation.verification import Verification
 
 
 @dataclass
-class _Share:
+class _RankTotals:
     """What one process has seen. Its latest sample stays apart, since it may be a sampler's padding."""
 
-    earlier: Accumulator
-    latest: Accumulator
+    earlier: LeadAccumulator
+    latest: LeadAccumulator
     samples: int = 0
 
 
 class StreamingMetric(BaseMetric):
-    """A metric that keeps sums, not samples. Its results are named `<field>/<score>`.
+    """A metric that keeps sums, not samples. A subclass names its `accumulator`.
 
-    Each data sample has `truth`, uint8 codes (T, C, H, W), and `field`, floats on 0..1 (M, T, C, H, W).
+    Args:
+        field: Which of the model's outputs to score. Results are named `<field>/<score>`.
+        protocol: Whose rules to follow.
+
+    Attributes:
+        total: After `evaluate`, the accumulator of the whole dataset.
     """
 
-    accumulator: ClassVar[type[Accumulator]]
+    accumulator: ClassVar[type[LeadAccumulator]]
 
     def __init__(self, field: str = "forecast", protocol: str = "llmdiff") -> None:
         super().__init__(prefix=field)
@@ -47,56 +51,65 @@ class StreamingMetric(BaseMetric):
         self._reset()
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        share = self._share
+        """Add a batch to the totals.
+
+        Args:
+            data_batch: The loader's batch. Its `id`, if it has one, names each sample's event.
+            data_samples: Each has `truth`, uint8 codes (T, C, H, W), and the field, floats on 0..1 of shape
+                (M, T, C, H, W).
+        """
+        seen = self._seen
         ids = data_batch.get("id") if isinstance(data_batch, Mapping) else None
         for row, sample in enumerate(data_samples):
-            latest = self._measure(*self._fields(sample), None if ids is None else str(ids[row]))
-            share.earlier.merge(share.latest)
-            share.latest = latest
-            share.samples += 1
+            members, truth = self._members_and_truth(sample)
+            latest = self._measure(members, truth, None if ids is None else str(ids[row]))
+            seen.earlier.merge(seen.latest)
+            seen.latest = latest
+            seen.samples += 1
 
     def evaluate(self, size: int) -> dict[str, float]:
-        """The scores of a dataset of `size` samples over all processes, the same on each. Starts afresh."""
-        share = self._share
+        """Return the scores of a dataset of `size` samples, the same on each process, and start afresh."""
+        seen = self._seen
         self._reset()
-        shares = all_gather_object(_Share(share.earlier.cpu(), share.latest.cpu(), share.samples))
-        padded = _padded_ranks([share.samples for share in shares], size)
-        parts = [share.earlier for share in shares]
-        parts += [share.latest for rank, share in enumerate(shares) if rank not in padded]
-        return prefixed(f"{self.field}/", self.compute_metrics(parts))
+        ranks = all_gather_object(_RankTotals(seen.earlier.cpu(), seen.latest.cpu(), seen.samples))
+        padded = _padded_ranks([rank.samples for rank in ranks], size)
+        accumulators = [rank.earlier for rank in ranks]
+        accumulators += [rank.latest for index, rank in enumerate(ranks) if index not in padded]
+        return prefixed(f"{self.field}/", self.compute_metrics(accumulators))
 
-    def compute_metrics(self, results: list[Accumulator]) -> dict[str, float]:
-        self.total = self._start()
-        for part in results:
-            self.total.merge(part)
+    def compute_metrics(self, results: list[LeadAccumulator]) -> dict[str, float]:
+        """Merge accumulators into `total`, and return its scores."""
+        self.total = self._new_accumulator()
+        for accumulator in results:
+            self.total.merge(accumulator)
         return self.total.compute()
 
-    def _measure(self, members: Tensor, truth: Tensor, sample_id: str | None) -> Accumulator:
-        totals = self._start()
+    def _new_accumulator(self) -> Any:
+        return self.accumulator(self.protocol)
+
+    def _reset(self) -> None:
+        self._seen = _RankTotals(self._new_accumulator(), self._new_accumulator())
+
+    def _measure(self, members: Tensor, truth: Tensor, sample_id: str | None) -> Any:
+        totals = self._new_accumulator()
         for channel in range(truth.shape[1]):
             fields = members[:, :, channel], truth[:, channel]
             for block in cut_blocks(*fields, unit=True, whole_frames=totals.whole_frames):
                 totals.update(block)
         return totals
 
-    def _start(self) -> Any:
-        totals = self.accumulator()
-        totals.protocol = self.protocol
-        return totals
-
-    def _reset(self) -> None:
-        self._share = _Share(self._start(), self._start())
-
-    def _fields(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _members_and_truth(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
         for key in (self.field, "truth"):
             if key not in sample:
                 raise ConfigError(
                     f"{type(self).__name__} needs {key!r}, but the model's samples have {', '.join(sample)}; "
                     "choose a field that the model returns."
                 )
-        members, truth = torch.as_tensor(sample[self.field]), torch.as_tensor(sample["truth"])
+        members = torch.as_tensor(sample[self.field])
+        truth = torch.as_tensor(sample["truth"])
         shapes_fit = members.ndim == 5 and members.shape[1:] == truth.shape and members.numel()
-        if not (shapes_fit and members.is_floating_point() and truth.dtype == torch.uint8):
+        dtypes_fit = members.is_floating_point() and truth.dtype == torch.uint8
+        if not (shapes_fit and dtypes_fit):
             raise DataError(
                 f"A sample's {self.field} is {members.dtype} {tuple(members.shape)} and its truth "
                 f"{truth.dtype} {tuple(truth.shape)}; give floats on 0..1 of shape (M, T, C, H, W) "
@@ -113,12 +126,13 @@ def _padded_ranks(counts: list[int], size: int) -> range:
     seen, ranks = sum(counts), len(counts)
     if not seen:
         raise DataError("No sample reached the metric; evaluate on a dataset that has some.")
-    if seen > size and set(counts) != {math.ceil(size / ranks)}:
+    repeats = seen - size
+    if repeats > 0 and set(counts) != {math.ceil(size / ranks)}:
         raise ConfigError(
             f"The metric saw {seen} samples of a dataset of {size}, so some would count twice; "
             "use a sampler that gives each sample to one process, such as DefaultSampler."
         )
-    return range(ranks - (seen - size), ranks)
+    return range(ranks - repeats, ranks)
 
 
 class CSIMetric(StreamingMetric):
@@ -140,7 +154,16 @@ class CRPSMetric(StreamingMetric):
 
 
 class ThresholdMetric(StreamingMetric):
-    """`csi_at_*`, `pod_at_*`, `sr_at_*`, `bias_at_*` and `brier_at_*`, at values in the units of `scale`."""
+    """`csi_at_*`, `pod_at_*`, `sr_at_*`, `bias_at_*` and `brier_at_*`.
+
+    Args:
+        thresholds: In the units of `scale`.
+        scale: The arguments of the model's `Scale`.
+        field: Which of the model's outputs to score.
+        protocol: Whose rules to follow.
+    """
+
+    accumulator = ThresholdScores
 
     def __init__(
         self,
@@ -152,18 +175,18 @@ class ThresholdMetric(StreamingMetric):
         self.codes = threshold_codes(thresholds, Scale(**scale))
         super().__init__(field, protocol)
 
-    def _start(self) -> ThresholdScores:
+    def _new_accumulator(self) -> ThresholdScores:
         return ThresholdScores(self.protocol, self.codes)
 
 
 class VerificationMetric(StreamingMetric):
-    """Every score, in one pass. After `evaluate`, `total` also has `curves()` and the totals by event."""
+    """Every family, in one pass. After `evaluate`, `total` also has `curves()` and the totals by event."""
 
     accumulator = Verification
 
-    def _measure(self, members: Tensor, truth: Tensor, sample_id: str | None) -> Accumulator:
+    def _measure(self, members: Tensor, truth: Tensor, sample_id: str | None) -> Verification:
         totals = super()._measure(members, truth, sample_id).cpu()
-        assert isinstance(totals, Verification)
         if sample_id is not None:
-            totals.events = EventTotals.of_sample(sample_id, totals.event_totals())
+            # The windows `<event>:<frame>` of an event overlap, so they are kept, and resampled, together.
+            totals.keep_as_event(sample_id.rsplit(":", 1)[0])
         return totals

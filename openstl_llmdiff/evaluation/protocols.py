@@ -8,24 +8,30 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_choice
 
 THRESHOLDS = (16, 74, 133, 160, 181, 219)
+"""The codes at which work on SEVIR counts events."""
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """Each field is a departure from the LLMDiff paper's rules."""
+    """A set of scoring rules. Each field is a departure from the LLMDiff paper's.
+
+    Attributes:
+        strict: An event is a code above the threshold, not one that reaches it.
+        averages_leads: Threshold scores are the mean of each lead time's, not those of the summed counts.
+        gaussian: CRPS is that of a Gaussian fitted to the members at each pixel.
+        tiled: Pooled CRPS has windows that do not overlap.
+    """
 
     strict: bool = False
-    """An event is a code above the threshold, not one that reaches it."""
     averages_leads: bool = False
-    """Threshold scores are the mean of each lead time's, not those of the summed counts."""
     gaussian: bool = False
-    """CRPS is that of a Gaussian fitted to the members at each pixel."""
     tiled: bool = False
-    """Pooled CRPS has windows that do not overlap."""
 
-    def whole(self, codes: Tensor) -> Tensor:
-        """uint8 codes that reach a threshold exactly where `codes` are an event: thresholds are whole."""
-        return ((codes.ceil() - 1).clamp_(min=0) if self.strict else codes).to(torch.uint8)
+    def whole_codes(self, codes: Tensor) -> Tensor:
+        """Round float codes to uint8 ones that reach a whole threshold exactly where `codes` are an event."""
+        if self.strict:
+            codes = (codes.ceil() - 1).clamp_(min=0)
+        return codes.to(torch.uint8)
 
 
 PROTOCOLS = {
@@ -38,5 +44,6 @@ PROTOCOLS = {
 
 
 def find_protocol(name: str) -> Protocol:
+    """Return the protocol of that name, or raise a ConfigError that lists them."""
     require_choice("The protocol", name, PROTOCOLS)
     return PROTOCOLS[name]

@@ -1,25 +1,40 @@
-"""A test's result on disk: FILE.json for people and scripts, and FILE.details.npz for reports."""
+"""A result on disk: FILE.json for people and scripts, and FILE.details.npz for reports."""
 
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from openstl_llmdiff.core.files import file_hash, replacing
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.files import file_hash, refuse_foreign, replacing
 from openstl_llmdiff.evaluation.totals import Arrays
+
+# What every summary has, of a test or a hindcast and of every release.
+_SUMMARY_KEYS = {"members", "forecast", "persistence"}
 
 
 @dataclass
 class Result:
+    """The outcome of a test or a hindcast.
+
+    Attributes:
+        summary: What was scored, a flat dict of scores for each field, and `curves`.
+        details: The `events`, their totals as `totals/<field>/<total>`, and frames to draw.
+    """
+
     summary: dict[str, Any]
-    """What was tested, a flat dict of scores for each field, and `curves`."""
     details: Arrays
-    """`events`, their totals as `totals/<field>/<total>`, and one sample's frames as `example/<row>`."""
 
     def write(self, path: Path) -> None:
+        """Write the summary to `path`, with null for an undefined score, and any details beside it.
+
+        Raises:
+            ConfigError: Either file exists and is no earlier result.
+        """
+        check_result_path(path)
         summary = self.summary
         # The details go first and the summary names their hash, so a reader notices a pair that is no pair.
         with replacing(path) as summary_draft:
@@ -29,13 +44,57 @@ class Result:
                 summary = {**summary, "details_sha256": file_hash(details_path(path))}
             summary_draft.write_text(json.dumps(_without_nan(summary), indent=2) + "\n")
 
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read both files of a result.
+
+        Raises:
+            DataError: `path` is no result with details, or these are absent or another result's.
+        """
+        advice = "write it with `llmdiff test --out FILE.json`"
+        if path.suffix.lower() != ".json" or not path.is_file():
+            raise DataError(f"{path} is not an existing .json file; {advice}.")
+        summary = _read_summary(path)
+        if summary is None or not summary.keys() >= {"curves", "details_sha256"}:
+            raise DataError(
+                f"{path} is not a full test result; {advice} and VerificationMetric as test_evaluator."
+            )
+        details = details_path(path)
+        if not details.is_file() or file_hash(details) != summary["details_sha256"]:
+            raise DataError(
+                f"{details} is absent or from another test; keep it with {path.name}, or test again."
+            )
+        with np.load(details, allow_pickle=False) as arrays:
+            return cls(summary, dict(arrays))
+
 
 def details_path(path: Path) -> Path:
+    """Return the details file that goes with the summary at `path`."""
     return path.with_suffix(".details.npz")
 
 
+def check_result_path(path: Path | None) -> None:
+    """Raise a ConfigError if writing a result to `path` would replace a file that is no earlier result."""
+    if path is not None:
+        refuse_foreign(path, lambda file: _read_summary(file) is not None)
+        refuse_foreign(details_path(path), _is_details)
+
+
+def _read_summary(path: Path) -> dict[str, Any] | None:
+    """None if the file is something else."""
+    try:
+        summary = json.loads(path.read_bytes())
+    except ValueError:
+        return None
+    return summary if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS else None
+
+
+def _is_details(path: Path) -> bool:
+    with np.load(path, allow_pickle=False) as arrays:
+        return any(name.startswith("totals/forecast/") for name in arrays)
+
+
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, so an undefined score is null."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,12 +1,16 @@
-"""A table as Markdown, CSV and LaTeX, in which text stays text."""
+"""A table as Markdown, CSV, LaTeX and aligned text, in which text stays text."""
 
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from openstl_llmdiff.evaluation.specs import display_spec
 from openstl_llmdiff.reporting import latex
+
+# Addresses are among these, since viewers make links of them.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$@]|:(?=//)|(?<=www)\.")
 
 
 @dataclass(frozen=True)
@@ -22,44 +26,76 @@ Cell = str | Number
 
 @dataclass(frozen=True)
 class Table:
+    """A table of a report. Its title, caption, header and text cells are plain text."""
+
     title: str
     caption: str
     header: list[str]
     rows: list[list[Cell]]
 
     def markdown(self) -> str:
-        header, *rows = self._cells(markdown_text, "**%s**")
+        """Return the header and rows as a Markdown table."""
+        header, *rows = self._lines(markdown_text, bold="**%s**")
         rule = ["---:" if is_number else "---" for is_number in self._number_columns()]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
     def csv(self) -> str:
+        """Return the header and rows as CSV."""
         file = io.StringIO()
-        csv.writer(file, lineterminator="\n").writerows(self._cells(_csv_text, "%s"))
+        csv.writer(file, lineterminator="\n").writerows(self._lines(_csv_text, bold="%s"))
         return file.getvalue()
 
     def latex(self) -> str:
-        header, *rows = self._cells(lambda text: latex.escape(one_line(text)), r"\textbf{%s}")
-        return latex.floats(latex.escape(one_line(self.caption)), header, rows, self._number_columns())
+        """Return the table and its caption as LaTeX floats."""
+        header, *rows = self._lines(_latex_text, bold=r"\textbf{%s}")
+        return latex.floats(_latex_text(self.caption), header, rows, self._number_columns())
+
+    def text(self) -> str:
+        """Return the header and rows in aligned columns, for a terminal."""
+        lines = self._lines(one_line, bold="%s")
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligned = []
+        for name, *values in lines:
+            cells = [name.ljust(widths[0]), *map(str.rjust, values, widths[1:])]
+            aligned.append("   ".join(cells).rstrip())
+        return "\n".join(aligned)
 
     def _number_columns(self) -> list[bool]:
         return [isinstance(cell, Number) for cell in self.rows[0]]
 
-    def _cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    def _lines(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
         def show(cell: Cell) -> str:
             if isinstance(cell, str):
                 return escape(cell)
             return bold % cell.text if cell.bold else cell.text
 
-        return [list(map(show, self.header)), *(list(map(show, row)) for row in self.rows)]
+        lines: list[Sequence[Cell]] = [self.header, *self.rows]
+        return [[show(cell) for cell in line] for line in lines]
+
+
+def labels(keys: Iterable[str]) -> list[str]:
+    """Return the scores' names in tables."""
+    return [display_spec(key).label for key in keys]
+
+
+def score_cell(scores: Mapping[str, float], key: str) -> Number:
+    """Return one of `scores` as its spec prints it. The cell is empty if there is no such score."""
+    return Number(display_spec(key).format(scores.get(key)))
 
 
 def one_line(text: str) -> str:
-    return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    """Replace line breaks and other unprintable characters by single spaces."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    return " ".join(printable.split())
 
 
 def markdown_text(text: str) -> str:
-    """For the middle of a line. Addresses are broken too, since viewers make links of them."""
-    return re.sub(r"[\\`*_\[\]<>|&~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
+    """Escape text for the middle of a Markdown line."""
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line(text))
+
+
+def _latex_text(text: str) -> str:
+    return latex.escape(one_line(text))
 
 
 def _csv_text(text: str) -> str:

@@ -5,6 +5,7 @@ import textwrap
 import unicodedata
 
 _ROWS = 30  # With the longest caption, these fill a page of the article class.
+_NUMBER_WIDTH = 8  # in letters
 _GREEK = {
     letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
     for letter in "αβγδεζηθικλμνξπρστυφχψω"
@@ -28,16 +29,24 @@ _KNOWN_TO_PDFLATEX = re.compile(r"(?![ĦħĸĿŀŉŦŧſ])[ -\u017f\u0218-\u021b
 
 
 def escape(text: str) -> str:
-    """One line of text as it should be printed."""
+    """Return the LaTeX that prints one line of text as it is."""
     letters = "".join(map(_letter, unicodedata.normalize("NFC", text)))
     return re.sub(r"([-',])(?=\1)", r"\1{}", letters)  # or TeX would print --option with a dash
 
 
 def floats(caption: str, header: list[str], rows: list[list[str]], is_number: list[bool]) -> str:
-    """Escaped cells as `table*` floats. A float cannot break, so a long table is several with one number."""
+    """Set a table as `table*` floats. A float cannot break, so a long table is several with one number.
+
+    Args:
+        caption: Already escaped, like the cells.
+        header: The columns' headings.
+        rows: The cells.
+        is_number: For each column, whether it holds numbers.
+    """
     sides = ["r" if number else "l" for number in is_number]
     lines = [r"% Needs \usepackage{graphicx}."]
     for start in range(0, len(rows), _ROWS):
+        body = [" & ".join(map(_cell, row, is_number)) + r" \\" for row in rows[start : start + _ROWS]]
         lines += [
             r"\begin{table*}",
             r"\centering\setlength{\tabcolsep}{3pt}",
@@ -48,7 +57,7 @@ def floats(caption: str, header: list[str], rows: list[list[str]], is_number: li
             r"\hline",
             " & ".join(map(_heading, header, sides)) + r" \\",
             r"\hline",
-            *(" & ".join(map(_cell, row, is_number)) + r" \\" for row in rows[start : start + _ROWS]),
+            *body,
             r"\hline",
             r"\end{tabular}}",
             r"\end{table*}",
@@ -65,7 +74,7 @@ def _letter(letter: str) -> str:
 
 def _heading(text: str, side: str) -> str:
     """On several lines if it is much wider than a number, so that the table shrinks less."""
-    lines = textwrap.wrap(text, 8, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(text, _NUMBER_WIDTH, break_long_words=False, break_on_hyphens=False)
     stacked = r"\\".join(lines)
     return rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}" if len(lines) > 1 else text
 

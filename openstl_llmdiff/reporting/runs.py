@@ -1,6 +1,5 @@
-"""Test results as the rows of a report, and when they can be compared."""
+"""Test results as the rows of a report, and the checks that they can be compared."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.evaluation.labels import pairing_note
-from openstl_llmdiff.evaluation.product_scores import PRODUCTS
 from openstl_llmdiff.evaluation.protocols import find_protocol
-from openstl_llmdiff.evaluation.results import Result, details_path
+from openstl_llmdiff.evaluation.results import Result
+from openstl_llmdiff.evaluation.scores.products import PRODUCTS
 from openstl_llmdiff.evaluation.totals import Arrays, under
 from openstl_llmdiff.evaluation.verification import Verification
+from openstl_llmdiff.reporting.printed import dependence_note
 
-_RECORD = (
+# What a report reads from a test's summary, besides the scores.
+_RECORD = {
     *("samples", "members", "protocol", "split", "partial", "samples_sha256", "checkpoint_sha256", "parts"),
-    *("quantity", "minutes", "pixel_km", "example", "seed", "details_sha256"),
-)
+    *("quantity", "minutes", "pixel_km", "example", "seed"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,92 +34,103 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """The result's JSON."""
         return self.result.summary
 
     @property
     def members(self) -> int:
+        """The size of this field's ensemble."""
         return self.summary["members"] if self.field == "forecast" else 1
 
     @property
     def scale(self) -> Scale:
-        return Scale(*(self.summary[key] for key in ("quantity", "minutes", "pixel_km")))
+        """What the scored codes stand for."""
+        return Scale(self.summary["quantity"], self.summary["minutes"], self.summary["pixel_km"])
 
     @property
     def scores(self) -> dict[str, float]:
+        """This field's scores, with NaN where one is undefined."""
         return {key: math.nan if value is None else value for key, value in self.summary[self.field].items()}
 
     @property
     def thresholds(self) -> list[float]:
-        """Those of `test --thresholds`, in the scale's units."""
+        """Those of `--thresholds`, in the scale's units."""
         return self.summary.get("thresholds", [])
 
     @property
     def curves(self) -> dict[str, Any]:
+        """This field's scores by lead time, and its diagrams."""
         return self.summary["curves"][self.field]
 
     @property
     def events(self) -> list[str]:
+        """The events' ids, in the order of the last axis of the totals."""
         return self.result.details["events"].tolist()
 
     def rescore(self, counts: np.ndarray) -> Arrays:
-        """The scores of the sets that hold each event `counts` (events, sets) times."""
+        """Score each of the sets that hold the events `counts` (events, sets) times."""
         totals = under(f"totals/{self.field}/", self.result.details)
-        rules = Verification(find_protocol(self.summary["protocol"]))
-        return rules.scores({name: total @ counts for name, total in totals.items()})
+        families = Verification(find_protocol(self.summary["protocol"]))
+        return families.scores({name: total @ counts for name, total in totals.items()})
 
     def key(self, score: str, product: str) -> str:
-        """Where `score` of a product of `PRODUCTS` is found. A lone member is all its products."""
-        return product + score if self.members > 1 and score.startswith(("csi_", "mse", "mae")) else score
+        """Return the key of `score` for a product of `PRODUCTS`. A lone member is all its products."""
+        is_of_a_product = score.startswith(("csi_", "mse", "mae"))
+        return product + score if self.members > 1 and is_of_a_product else score
 
     def product_name(self, product: str) -> str:
+        """Return what tables call this run's product of `PRODUCTS`."""
         return PRODUCTS[product] if self.members > 1 else "Single forecast"
 
     def persistence(self) -> "Run":
+        """Return the baseline that was scored beside this run."""
         return replace(self, name="Persistence", field="persistence")
 
 
 def read_run(path: Path, name: str | None = None) -> Run:
-    """A file written by `llmdiff test --out`, or a folder with such a scores.json."""
-    path = path / "scores.json" if path.is_dir() else path
-    advice = "write it with `llmdiff test --out FILE.json`"
-    if path.suffix.lower() != ".json" or not path.is_file():
-        raise DataError(f"{path} is not an existing .json file; {advice}.")
-    try:
-        summary = json.loads(path.read_bytes())
-        complete = all(key in summary for key in _RECORD) and all(
-            summary[field] and summary["curves"][field] for field in ("forecast", "persistence")
-        )
-    except (KeyError, TypeError, ValueError):
-        complete = False
-    if not complete:
-        raise DataError(
-            f"{path} is not a full test result; {advice} and VerificationMetric as test_evaluator."
-        )
-    details = details_path(path)
-    if not details.is_file() or file_hash(details) != summary["details_sha256"]:
-        raise DataError(f"{details} is absent or from another test; keep it with {path.name}, or test again.")
-    with np.load(details, allow_pickle=False) as arrays:
-        result = Result(summary, dict(arrays))
-    return Run(name or (path.absolute().parent.name if path.stem == "scores" else path.stem), result)
+    """Read a result for `write_report`.
+
+    Args:
+        path: A file written by `llmdiff test --out`, or a folder with such a scores.json.
+        name: Its name in tables. The default is the file's stem, or the folder's name.
+
+    Raises:
+        DataError: The file is no full result, or its details file is absent or another's.
+    """
+    if path.is_dir():
+        path = path / "scores.json"
+    result = Result.read(path)
+    if missing := _RECORD - result.summary.keys():
+        raise DataError(f"{path} is not a full test result, as it lacks {min(missing)!r}; test again.")
+    default_name = path.absolute().parent.name if path.stem == "scores" else path.stem
+    return Run(name or default_name, result)
 
 
 def all_thresholds(runs: Sequence[Run]) -> list[float]:
+    """Return every threshold that any run was tested with, sorted."""
     return sorted({value for run in runs for value in run.thresholds})
 
 
-def with_pairing_note(caption: str, runs: Sequence[Run]) -> str:
-    """For a table or figure that shows the fair CRPS or the spread/skill of `runs`."""
-    note = pairing_note({run.name: run.summary for run in runs if run.field == "forecast"})
+def with_dependence_note(caption: str, runs: Sequence[Run]) -> str:
+    """Add any caveat to the caption of something that shows the fair CRPS or the spread/skill of `runs`."""
+    note = dependence_note({run.name: run.summary for run in runs if run.field == "forecast"})
     return f"{caption} {note}".rstrip()
 
 
 def require_comparable(runs: Sequence[Run]) -> None:
+    """Refuse runs that cannot stand in one table.
+
+    Raises:
+        ConfigError: Two have one name, or different protocols.
+        DataError: Two were scored on different data.
+    """
     names = [run.name for run in runs]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise ConfigError(f"Two rows would be called {repeated!r}; name the runs as NAME=FILE.json.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"Two rows would be called {repeated[0]!r}; name the runs as NAME=FILE.json.")
     first = runs[0]
     for run in runs[1:]:
-        ours, theirs, both = first.summary, run.summary, f"{first.name!r} and {run.name!r}"
+        ours, theirs = first.summary, run.summary
+        both = f"{first.name!r} and {run.name!r}"
         if ours["protocol"] != theirs["protocol"]:
             raise ConfigError(
                 f"{both} follow the protocols {ours['protocol']} and {theirs['protocol']}; "

@@ -33,6 +33,7 @@ def by_definition(ensemble, truth):
     fields = np.moveaxis(ensemble, 1, -1)
     members, y = fields[valid], truth[valid]
     mean, m = members.mean(-1), members.shape[-1]
+    assert y.max() >= max(THRESHOLDS)
     csi = [((mean >= t) & (y >= t)).sum() / ((mean >= t) | (y >= t)).sum() for t in THRESHOLDS]
     d = np.where(valid[..., None], fields - fields.mean(-1, keepdims=True), np.nan)
     a = np.concatenate([d[:, :, :-1].ravel(), d[:, :, :, :-1].ravel()])

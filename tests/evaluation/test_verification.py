@@ -19,7 +19,7 @@ from openstl_llmdiff.evaluation import (
 )
 from openstl_llmdiff.evaluation.metrics import StreamingMetric
 from openstl_llmdiff.evaluation.protocols import PROTOCOLS
-from openstl_llmdiff.evaluation.totals import Accumulator, ratio
+from openstl_llmdiff.evaluation.totals import LeadAccumulator, ratios
 from openstl_llmdiff.evaluation.verification import Verification
 
 THRESHOLDS = (16, 74, 133, 160, 181, 219)
@@ -50,7 +50,7 @@ def csi(forecast, truth, code):
 
 
 def csi_m(forecast, truth):
-    return np.nanmean([csi(forecast, truth, code) for code in THRESHOLDS])
+    return np.mean([csi(forecast, truth, code) for code in THRESHOLDS if truth.max() >= code])
 
 
 def pooled(fields, kind, size, stride):
@@ -170,6 +170,30 @@ def test_only_flowcast_needs_a_code_above_the_threshold(protocol, wanted):
     assert verify_pixels([[133, 133.01, 0]], [134, 134, 0], protocol).compute()["csi_133"] == wanted
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_false_alarm_at_a_threshold_that_never_occurs_does_not_reverse_a_ranking(protocol):
+    truth = np.zeros((1, 1, 16, 64))
+    truth[..., :48] = 100
+    # The better forecast misses nothing and is too heavy in one window. The other misses a third.
+    better, worse = truth.copy(), truth.copy()
+    better[..., :16], worse[..., :16] = 250, 0
+    scores = [verify(x[:, None].repeat(2, 1), truth, protocol).compute() for x in (better, worse)]
+    for key in ("csi_m", "avg16_csi_m", "member_max16_csi_m", "pmm_csi_m", "q90_csi_m", "pod_m"):
+        assert [x[key] for x in scores] == pytest.approx([1, 2 / 3]), key
+    assert [scores[0][key] for key in ("sr_m", "hss_m", "fss4_m", "csi_219")] == [1, 1, 1, 0]
+
+
+def test_a_forecast_without_heavy_rain_has_no_success_where_the_truth_has_some():
+    scores = verify_pixels([[20, 0]], [100, 0]).compute()
+    assert (scores["sr_16"], scores["sr_m"]) == (1, 0.5)
+    assert math.isnan(scores["sr_74"])
+
+
+def test_flowcast_averages_the_same_lead_times_for_every_forecast():
+    truth = np.array([200, 0]).reshape(1, 2, 1, 1)
+    assert verify(np.full((1, 1, 2, 1, 1), 200), truth, "flowcast").compute()["csi_133"] == 1
+
+
 @pytest.mark.parametrize("pixels", [100, 10_000])
 def test_a_lead_time_scores_as_its_frames_do_alone(monkeypatch, pixels):
     monkeypatch.setattr(blocks, "CPU_PIXELS", pixels)
@@ -260,13 +284,13 @@ def test_channels_and_samples_of_other_lengths_add_up():
     assert metric.evaluate(2)["forecast/mse"] == 0.25
 
 
-def test_a_users_accumulator_of_plain_sums_becomes_a_metric():
-    class MeanTruth(Accumulator):
+def test_a_users_accumulator_becomes_a_metric():
+    class MeanTruth(LeadAccumulator):
         def measure(self, block):
-            return {"sum": block.truth.sum(), "pixels": block.valid.sum()}
+            return {"sum": block.truth.sum((-2, -1)), "pixels": block.pixels}
 
-        def compute(self):
-            return {"truth": ratio(self.totals["sum"], self.totals["pixels"])}
+        def scores(self, totals):
+            return {"truth": ratios(totals["sum"].sum(0), totals["pixels"].sum(0))}
 
     class MeanTruthMetric(StreamingMetric):
         accumulator = MeanTruth
@@ -286,8 +310,22 @@ def test_no_block_waits_for_its_device():
 
 def test_the_histogram_for_other_devices_counts_as_numpy_does(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    # A CPU's histc takes only floats.
+    monkeypatch.setattr(torch.Tensor, "histc", lambda self, *bins: torch.histc(self.double(), *bins).long())
     wanted = [np.bincount(HOLED[:, lead].astype(int).ravel(), minlength=256) for lead in range(2)]
     np.testing.assert_array_equal(counts.histogram(torch.tensor(HOLED).byte(), 256), wanted)
+
+
+def test_deterministic_mode_allows_the_histogram_for_other_devices():
+    # The meta device refuses what CUDA refuses.
+    codes = torch.zeros(2, 4, 4, dtype=torch.uint8, device="meta")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match="deterministic"):
+            codes.double().histc(256, 0, 256)
+        assert counts.histogram(codes, 256).shape == (2, 256)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.gpu

@@ -16,12 +16,13 @@ from matplotlib.text import Text
 from mmengine.registry import DATASETS, MODELS
 
 from openstl_llmdiff.cli import main
-from openstl_llmdiff.cli.test import report
 from openstl_llmdiff.engine import read_config
 from openstl_llmdiff.engine.testing import _parts
-from openstl_llmdiff.evaluation import score
+from openstl_llmdiff.evaluation import ScoreSpec, score
+from openstl_llmdiff.evaluation.totals import LeadAccumulator, ratios
+from openstl_llmdiff.evaluation.verification import FAMILIES
 from openstl_llmdiff.methods import Method
-from openstl_llmdiff.reporting import page, read_run
+from openstl_llmdiff.reporting import format_result, plots, read_run, report
 from openstl_llmdiff.reporting.formats import Number, Table
 from openstl_llmdiff.reporting.intervals import interval, resample
 from openstl_llmdiff.reporting.tables import make_tables
@@ -174,7 +175,7 @@ def test_the_interval_of_a_mean_is_the_normal_one():
 
 
 def test_one_dry_event_is_labelled_partial_and_gets_no_interval(results, tmp_path, monkeypatch):
-    monkeypatch.setattr(page.plots, "save_figure", lambda figure, path: None)
+    monkeypatch.setattr(plots, "save_figure", lambda figure, path: path.touch())
     llmdiff("report", results / "dry.json", "--out", tmp_path)
     assert "only part of the test split" in (tmp_path / "table2.tex").read_text()
     assert rows_of(tmp_path / "table2.csv")[1]["CSI-M"] == "undefined"
@@ -205,8 +206,8 @@ def test_a_report_names_the_runs_that_were_trained_on_a_partial_download(results
     run = read_run(results / "two.json")
     older = changed(run, "older")
     del older.summary["partial_training"]
-    assert "download" not in page._scope([run, older])
-    assert page._scope([run, changed(run, "cut", partial_training=True)]).endswith("partial download: cut.")
+    assert "download" not in report._scope([run, older])
+    assert report._scope([run, changed(run, "cut", partial_training=True)]).endswith("partial download: cut.")
 
 
 def test_the_ablation_tells_the_shipped_configs_apart_or_leaves_them_out(results):
@@ -229,12 +230,9 @@ def test_the_ablation_tells_the_shipped_configs_apart_or_leaves_them_out(results
     ("name", "sampler", "noted"),
     [("two", "matched", True), ("two", "independent", False), ("one", "matched", False)],
 )
-def test_paired_members_are_named_wherever_a_score_assumes_independence(
-    results, capsys, name, sampler, noted
-):
+def test_paired_members_are_named_wherever_a_score_assumes_independence(results, name, sampler, noted):
     run = changed(read_run(results / f"{name}.json"), "fast", sampler=sampler)
-    report(run.result, None)
-    assert ("depend on each other" in capsys.readouterr().out) == noted
+    assert ("depend on each other" in format_result(run.summary)) == noted
     for table in make_tables([run.persistence(), run], run, "").values():
         assumes = "Fair CRPS" in table.csv()
         assert ("members of fast depend on each other" in table.caption) == (noted and assumes)
@@ -296,6 +294,7 @@ def test_latex_tables_compile_and_stay_on_the_page(results, tmp_path, preamble):
         ("Persistence=two.json", "Two rows would be called 'Persistence'"),
         ("two.json --baseline one", "choose from 'Persistence', 'two'"),
         ("two.json --out two.json", "name a folder"),
+        ("two.json --product best", "choose from mean, pmm"),
         ("a=absent.json", "absent.json is not an existing .json file"),
         ("lagged.py", "not an existing .json file"),
         ("cheap.json", "not a full test result"),
@@ -325,9 +324,7 @@ def test_a_result_never_replaces_the_checkpoint(tiny_config, tmp_path, capsys):
     assert "is an input of this command" in capsys.readouterr().err
 
 
-def test_a_report_removes_what_is_left_of_an_older_one_and_nothing_else(results, tmp_path, monkeypatch):
-    for name in "frames", "by_lead", "reliability", "ranks", "spectra":
-        monkeypatch.setattr(page.plots, f"draw_{name}", lambda path, *_: path.touch())
+def test_a_report_removes_what_is_left_of_an_older_one_and_nothing_else(results, tmp_path, no_drawing):
     folder, fresh = tmp_path / "used", tmp_path / "fresh"
     llmdiff("report", results / "two.json", "--out", folder)
     assert all((folder / name).exists() for name in ("ranks.png", "products.md", "sources.tex"))
@@ -361,8 +358,7 @@ def test_thresholds_in_units_come_from_the_config_or_the_command(results, tmp_pa
     assert summary["forecast"].items() > plain["forecast"].items()
 
 
-def test_a_report_shows_each_threshold_that_any_run_has(results, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "_figures", lambda folder, rows: [])
+def test_a_report_shows_each_threshold_that_any_run_has(results, tmp_path, no_drawing):
     runs = (results / f"{name}.json" for name in ("two", "one", "light"))
     llmdiff("report", *runs, "--out", tmp_path, "--product", "q70")
     rows = {(x.pop("Threshold (mm/h)"), x.pop("Model")): x for x in rows_of(tmp_path / "thresholds.csv")}
@@ -384,3 +380,25 @@ def test_a_report_shows_each_threshold_that_any_run_has(results, tmp_path, monke
     assert "A row is empty where" in (tmp_path / "report.md").read_text()
     llmdiff("report", results / "two.json", "--out", tmp_path)
     assert not list(tmp_path.glob("thresholds.*"))
+
+
+def test_a_new_family_shows_in_tests_and_reports(results, tmp_path, monkeypatch, no_drawing):
+    class Excess(LeadAccumulator):
+        specs = (ScoreSpec("excess", "Excess (codes)", lower_is_better=None, digits=1),)
+
+        def measure(self, block):
+            return {"excess": (block.mean - block.truth).sum((-2, -1)), "pixels": block.pixels}
+
+        def scores(self, totals):
+            return {"excess": ratios(totals["excess"].sum(0), totals["pixels"].sum(0))}
+
+    monkeypatch.setitem(FAMILIES, "excess", Excess)
+    monkeypatch.setitem(MODELS.module_dict, "Lagged", Lagged)
+    monkeypatch.setitem(DATASETS.module_dict, "Noise", Noise)
+    out = tmp_path / "new.json"
+    llmdiff("test", results / "lagged.py", "--work-dir", tmp_path, "--out", out)
+    llmdiff("report", out, results / "two.json", "--out", tmp_path)
+    excess = f"{FRAMES[:, :2].double().mean() - FRAMES[:, 2:].double().mean():.1f}"
+    assert re.search(rf"Excess \(codes\) +{excess} ", format_result(read_run(out).summary))
+    _, new, older = rows_of(tmp_path / "other_scores.csv")
+    assert (new["Excess (codes)"], older["Excess (codes)"]) == (excess, "")
