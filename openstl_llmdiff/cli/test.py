@@ -10,6 +10,7 @@ from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 from openstl_llmdiff.engine import Test
 from openstl_llmdiff.engine.distributed import process_group
 from openstl_llmdiff.engine.testing import SPLITS
+from openstl_llmdiff.evaluation.figure import check_figure_path
 from openstl_llmdiff.evaluation.protocols import PROTOCOLS
 from openstl_llmdiff.evaluation.results import Result, check_result_path, details_path
 from openstl_llmdiff.reporting import format_result
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     outputs = [args.out, args.out and details_path(args.out), args.figure]
     refuse_inputs(outputs, [path for path in (args.config, args.checkpoint) if path])
     check_result_path(args.out)
+    check_figure_path(args.figure)
     with process_group():
         test = Test(
             config, args.checkpoint, args.ensemble, args.steps, args.split, args.protocol, args.thresholds

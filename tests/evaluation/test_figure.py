@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
-from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.data import Scale
 from openstl_llmdiff.evaluation import draw_forecast
 
@@ -62,3 +62,15 @@ def test_a_bad_row_is_refused_by_name(tmp_path, row):
 def test_a_path_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(DataError, match="cannot be written"):
         draw_forecast(tmp_path, DRY, {}, RAIN, "")
+
+
+def test_a_figure_replaces_an_earlier_one_but_not_a_users_picture(tmp_path):
+    ours, theirs = tmp_path / "ours.png", tmp_path / "theirs.png"
+    for codes in DRY, DRY + 16:
+        draw_forecast(ours, codes, {}, RAIN, "")
+    assert commonest_colours(ours) == {(40, 190, 40)}
+    Figure(figsize=(1, 1)).savefig(theirs)
+    before = theirs.read_bytes()
+    with pytest.raises(ConfigError, match=r"theirs\.png exists"):
+        draw_forecast(theirs, DRY, {}, RAIN, "")
+    assert theirs.read_bytes() == before

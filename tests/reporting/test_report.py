@@ -402,3 +402,12 @@ def test_a_new_family_shows_in_tests_and_reports(results, tmp_path, monkeypatch,
     assert re.search(rf"Excess \(codes\) +{excess} ", format_result(read_run(out).summary))
     _, new, older = rows_of(tmp_path / "other_scores.csv")
     assert (new["Excess (codes)"], older["Excess (codes)"]) == (excess, "")
+
+
+@pytest.mark.parametrize(("option", "name"), [("--out", "notes.json"), ("--figure", "photo.png")])
+def test_a_test_refuses_to_replace_a_users_file_before_it_starts(results, tmp_path, capsys, option, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(SystemExit):
+        llmdiff("test", results / "lagged.py", option, tmp_path / name)  # whose model is not registered now
+    assert f"{name} exists" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"

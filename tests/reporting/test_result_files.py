@@ -91,7 +91,10 @@ def test_a_report_refuses_to_replace_a_file_that_it_did_not_write(tmp_path, name
 def test_a_report_replaces_one_of_the_last_release(tmp_path):
     page = write_report(tmp_path, [read_run(RELEASED)])
     wanted = contents(tmp_path)
+    # That release listed no files, and had one table less.
     page.write_text(page.read_text().partition("<!--")[0])
+    for path in tmp_path.glob("other_scores.*"):
+        path.unlink()
     write_report(tmp_path, [read_run(RELEASED)])
     assert contents(tmp_path) == wanted
 
