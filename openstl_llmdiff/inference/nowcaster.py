@@ -140,7 +140,7 @@ class Nowcaster:
         """Codes go to a tiled method as they are, since linear units would merge the lowest of them."""
         method = self.method
         assert isinstance(method, Method)
-        codes, members = as_codes(frames), self._member_count(members)
+        codes, members = as_codes(frames), self.member_count(members)
         leads = leads or len(self.lead_minutes(method.scale.minutes, horizon))
         with room_for(members, max(leads, method.shape.predicted), codes.shape[1:]):
             return method.forecast(codes, members, seed, leads)
@@ -166,7 +166,8 @@ class Nowcaster:
                 "choose a shorter horizon."
             )
 
-    def _member_count(self, members: int | None) -> int:
+    def member_count(self, members: int | None) -> int:
+        """`members` if that is a valid ensemble size, or for None the model's own."""
         if members is None:
             return self.method.members
         require_count("The number of members", members)
@@ -205,7 +206,7 @@ class Nowcaster:
         seed: int = 0,
     ) -> Forecast:
         """Like `stream`, for any ascending positive `lead_minutes`, and without a word in the log."""
-        method, members = self.method, self._member_count(members)
+        method, members = self.method, self.member_count(members)
         require_count("The seed", seed, least=0)
         self._check_reach(lead_minutes[-1])
         summary = observation.summary

@@ -201,7 +201,7 @@ def _from_decibels(values: np.ndarray) -> np.ndarray:
 
 
 def _to_normal_quantiles(values: np.ndarray, inverse: Any) -> np.ndarray:
-    """pysteps keeps this transform only as an interpolator from normal quantiles to the sorted rain."""
+    """Invert `inverse`, the interpolator from quantiles to rain that is all that pysteps keeps."""
     quantiles, rain = inverse.x, inverse.y
     lightest = rain[rain > 0].min(initial=np.inf)
     # pysteps gives dry pixels the value 0, whatever their rank.

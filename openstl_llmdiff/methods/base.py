@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from llmdiff_kernels import BACKENDS, resolve_backend
 from openstl_llmdiff.core.checks import require_choice, require_count
-from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
+from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.scale import Scale, to_unit
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.core.shape import Shape
-from openstl_llmdiff.methods.gaps import motion_of, unseen_air
+from openstl_llmdiff.methods.gaps import fill_gaps, motion_of, unseen_air
 from openstl_llmdiff.methods.horizon import (
     LONGEST_ROLL_OUT_MINUTES,
     as_codes,
@@ -31,10 +31,10 @@ from openstl_llmdiff.methods.horizon import (
     range_warnings,
     roll_out,
     to_linear,
-    with_gaps,
 )
 from openstl_llmdiff.methods.sampling import Sampling
 from openstl_llmdiff.models import CuboidAttention
+from openstl_llmdiff.radar.conversion import observed_codes
 
 if TYPE_CHECKING:
     from mmengine.optim import OptimWrapper
@@ -313,12 +313,12 @@ class Method(BaseMethod):
         """The longest forecast, in time steps."""
         return max(self.shape.predicted, int(LONGEST_ROLL_OUT_MINUTES / self.scale.minutes))
 
-    def _rounds(self, codes: Tensor, leads: int, members: int, seed: int) -> Iterator[Tensor]:
+    def _rounds(self, observed: Tensor, leads: int, members: int, seed: int) -> Iterator[Tensor]:
         require_count("The number of lead times", leads)
         if leads > self.most_leads:
             raise ConfigError(f"This model goes to {self.most_leads} lead times at most, not {leads}.")
         sampling = replace(self.sampling, members=members, seed=seed)
-        return roll_out(self.predict, self.shape, codes.to(self.device), sampling, leads)
+        return roll_out(self.predict, self.shape, observed, sampling, leads)
 
     def forecast(
         self, frames: ArrayLike, members: int | None = None, seed: int = 0, leads: int | None = None
@@ -336,7 +336,8 @@ class Method(BaseMethod):
         """
         members = self.members if members is None else members
         leads = self.shape.predicted if leads is None else leads
-        rounds = self._rounds(as_codes(frames), leads, members, seed)
+        observed = fill_gaps(as_codes(frames).to(self.device))
+        rounds = self._rounds(observed, leads, members, seed)
         for warning in range_warnings(self.shape, leads):
             print_log(warning, "current", logging.WARNING)
         with self.evaluating():
@@ -352,9 +353,7 @@ class Method(BaseMethod):
         seed: int,
     ) -> Iterator[Lead]:
         """Forecast from frames at the model's own time step, for each step up to the last lead time."""
-        codes = np.nan_to_num(VIL_CURVE.encode(frames.cpu().numpy()), nan=MISSING)
-        # What rounds to dry in training is dry here too: 0 dBZ, a common value for no echo, is code 5.3.
-        codes[codes < LAST_DRY_CODE + 0.5] = 0
+        codes = observed_codes(frames.cpu().numpy())
         return self.stream_from_codes(torch.from_numpy(codes), pixel_km, len(lead_minutes), members, seed)
 
     def stream_from_codes(
@@ -362,10 +361,11 @@ class Method(BaseMethod):
     ) -> Iterator[Lead]:
         """`stream` for frames (T, H, W) that are codes: linear units cannot tell the dry codes apart."""
         codes = codes.to(self.device)
-        flow = motion_of(with_gaps(codes))
+        observed = fill_gaps(codes)
+        flow = motion_of(observed)
         motion = flow[0] * (pixel_km / self.scale.minutes)
         unseen = unseen_air(codes[-1] != MISSING, flow)
-        for forecast in self._rounds(codes, leads, members, seed):
+        for forecast in self._rounds(observed, leads, members, seed):
             for at_lead in forecast.unbind(dim=1):
                 yield Lead(to_linear(at_lead, members), next(unseen), motion)
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.scale import to_codes, to_unit
+from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.shape import Shape
-from openstl_llmdiff.methods.gaps import fill_gaps
 from openstl_llmdiff.methods.sampling import Sampling
 
 # A model that goes on from its own frames can run away: after the third hour, rain grew tenfold on a third
@@ -52,11 +51,6 @@ def as_codes(frames: ArrayLike) -> Tensor:
     return torch.from_numpy(codes.copy())
 
 
-def with_gaps(codes: Tensor) -> Tensor:
-    """Observed codes -> values on 0..1, with NaN for missing."""
-    return to_unit(codes).masked_fill_(codes == MISSING, torch.nan)
-
-
 def range_warnings(shape: Shape, leads: int) -> list[str]:
     """A sentence if `leads` go beyond what the model was trained for, or else none."""
     if leads <= shape.predicted:
@@ -65,14 +59,14 @@ def range_warnings(shape: Shape, leads: int) -> list[str]:
 
 
 def roll_out(
-    predict: Predict, shape: Shape, codes: Tensor, sampling: Sampling, leads: int
+    predict: Predict, shape: Shape, observed: Tensor, sampling: Sampling, leads: int
 ) -> Iterator[Tensor]:
     """Forecast in rounds of the model's own length. Each member goes on from its own latest frames.
 
     Args:
         predict: The method's `predict`.
         shape: The method's task.
-        codes: The observed frames (T, H, W), with 255 for missing.
+        observed: (T, H, W) on 0..1, without gaps.
         sampling: How the members are drawn.
         leads: The number of lead times in all.
 
@@ -80,8 +74,8 @@ def roll_out(
         Each round's members (M, T', H, W) on 0..1. A deterministic method gives one member. The next
         round overwrites them.
     """
-    height, width = codes.shape[-2:]
-    replace(shape, height=height, width=width).check(codes[None, :, None])
+    height, width = observed.shape[-2:]
+    replace(shape, height=height, width=width).check(observed[None, :, None])
 
     def advance(frames: Tensor, name: str, members: int) -> Tensor:
         """Frames (T, H, W) -> (M, T', H, W). `name` seeds the noise."""
@@ -89,7 +83,7 @@ def roll_out(
         return fields["forecast"][0, :, :, 0].mul_(_within_reach(frames, shape))
 
     padding = (0, max(0, shape.width - width), 0, max(0, shape.height - height))
-    observed = F.pad(fill_gaps(with_gaps(codes)), padding)
+    observed = F.pad(observed, padding)
     forecast = advance(observed, "forecast", sampling.members)
     histories = [observed] * len(forecast)
     for done in range(0, leads, shape.predicted):

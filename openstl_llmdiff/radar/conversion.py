@@ -6,7 +6,7 @@ import numpy as np
 from einops import reduce
 from numpy.typing import NDArray
 
-from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
+from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
@@ -15,77 +15,89 @@ from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.reading import option
 
 PIXEL_TOLERANCE = 0.3
+"""The share by which an averaged pixel may differ from the model's."""
 
 
 class Conversion:
-    """From the frames of `radar` to codes on `scale`, on the averaged `grid`.
+    """From the frames of `radar` to codes on a tiled model's `scale`.
 
-    A `part` of that grid is only for frames that can be read `in_parts`.
+    Attributes:
+        factor: The side of the blocks of pixels that are averaged.
+        grid: That of the blocks. A `part` of it can be asked only of frames that are read `in_parts`.
+        units: How the newest frame is read.
+
+    Raises:
+        DataError: If the radar's quantity or pixel size cannot be brought to `scale`.
     """
 
     def __init__(self, radar: Radar, scale: Scale) -> None:
-        self.scale = scale
         for units, source in {frame.units: frame.source for frame in radar.frames}.items():
             if not units.converts_to(scale.quantity):
-                or_units = f", or correct the units with {option('units')}" * (not units.coded)
+                other_way = "" if units.coded else f", or correct the units with {option('units')}"
                 raise DataError(
                     f"{source} holds {units}, which cannot be converted to the model's "
-                    f"{Units(scale.quantity)}; use a model trained on that quantity{or_units}."
+                    f"{Units(scale.quantity)}; use a model trained on that quantity{other_way}."
                 )
+        self.scale = scale
         self.factor = averaging_factor(radar.grid, scale.pixel_km, radar.name)
         self.grid = radar.grid.coarsened(self.factor)
         self.units = self._units(radar.frames[-1])
-        taken = (
-            f"averaged {self.factor} x {self.factor} to {self.grid}"
-            if self.factor > 1
-            else "taken as they are"
-        )
-        target = Units(scale.quantity, minutes=scale.minutes)
-        converted = f", converted to {target}" * (str(self.units) != str(target) and not self.units.coded)
-        self.summary = f"{self.units}{converted}; {radar.grid}, {taken} for a {scale.pixel_km:g} km model"
+        self._radar_grid = radar.grid
 
-    def linear(self, frame: Frame, part: Part | None = None) -> NDArray[np.floating]:
+    @property
+    def summary(self) -> str:
+        """What is converted, for a log."""
+        values = str(self.units)
+        target = str(Units(self.scale.quantity, minutes=self.scale.minutes))
+        if values != target and not self.units.coded:
+            values += f", converted to {target}"
+        pixels = "taken as they are"
+        if self.factor > 1:
+            pixels = f"averaged {self.factor} x {self.factor} to {self.grid}"
+        return f"{values}; {self._radar_grid}, {pixels} for a {self.scale.pixel_km:g} km model"
+
+    def linear(self, frame: Frame, part: Part | None = None) -> NDArray[np.float32]:
         """(H, W) in mm/h or kg/m². A block with a missing pixel is NaN."""
-        values, units = self._read(frame, part).astype(np.float32), self._units(frame)
-        if units.coded:
-            linear = np.where(values == MISSING, np.nan, VIL_CURVE.decode(values))
-        else:
-            linear = units.to_linear(np.where(units.is_possible(values), values, np.nan))
-        return block_means(linear, self.factor)
+        if part is not None:
+            rows, columns = (slice(cut.start * self.factor, cut.stop * self.factor) for cut in part)
+            part = rows, columns
+        values = frame._replace(units=self._units(frame)).linear(part)
+        return block_means(values, self.factor)
 
     def codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.floating]:
-        """(H, W) codes that are not rounded, so that the last digit of a value cannot move a forecast."""
-        if self._is_ready(frame):
-            return self._read(frame, part).astype(np.float32)
-        codes = np.nan_to_num(VIL_CURVE.encode(self.linear(frame, part)), nan=MISSING)
-        # What rounds to dry in training is dry here too. 0 dBZ, a common code for no echo, is 5.3.
-        return codes * (codes >= 5.5)
+        """(H, W) codes with 255 for missing, not rounded."""
+        if frame.units.coded and self.factor == 1:
+            with readable(frame.source):
+                return frame.read() if part is None else frame.read(part)
+        return observed_codes(self.linear(frame, part))
 
     def whole_codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.uint8]:
-        if self._is_ready(frame):
-            return self._read(frame, part).astype(np.uint8)
-        return round_codes(self.codes(frame, part))
-
-    def _read(self, frame: Frame, part: Part | None) -> np.ndarray:
-        with readable(frame.source):
-            if part is None:
-                return frame.read()
-            return frame.read(tuple(slice(cut.start * self.factor, cut.stop * self.factor) for cut in part))
-
-    def _is_ready(self, frame: Frame) -> bool:
-        return frame.units.coded and self.factor == 1
+        """(H, W) codes with 255 for missing, as datasets give them. Stored codes stay as they are."""
+        codes = self.codes(frame, part)
+        return codes.astype(np.uint8) if frame.units.coded and self.factor == 1 else round_codes(codes)
 
     def _units(self, frame: Frame) -> Units:
         # A reflectivity model's codes stand for dBZ, whatever rain the local Z-R relation makes of them.
-        return (
-            replace(frame.units, zr=MARSHALL_PALMER) if self.scale.quantity == "reflectivity" else frame.units
-        )
+        if self.scale.quantity == "reflectivity":
+            return replace(frame.units, zr=MARSHALL_PALMER)
+        return frame.units
+
+
+def observed_codes(linear: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Values in mm/h or kg/m², NaN for missing -> a tiled model's input, with 255 for missing.
+
+    The codes are not rounded, so that the last digit of a value cannot move a forecast.
+    """
+    codes = np.nan_to_num(VIL_CURVE.encode(linear), nan=MISSING)
+    # What rounds to dry in training is dry here too: 0 dBZ, a common value for no echo, is code 5.3.
+    return np.where(codes < LAST_DRY_CODE + 0.5, 0, codes)
 
 
 def round_codes(codes: NDArray[np.floating]) -> NDArray[np.uint8]:
     """The nearest codes, with 0 for all that are dry."""
     whole = np.rint(codes).astype(np.uint8)
-    return whole * (whole > 5)
+    whole[whole <= LAST_DRY_CODE] = 0
+    return whole
 
 
 def block_means(fields: NDArray[np.float32], factor: int) -> NDArray[np.float32]:

@@ -25,11 +25,11 @@ def stream(frames):
 
 
 def test_a_gap_shows_the_same_air_as_another_frame_saw_it(rain):
-    frames = rain[:4] / 10
-    frames[0, 10:30, 40:60] = frames[3, 20:40, 50:70] = torch.nan
-    error = fill_gaps(frames) - rain[:4] / 10
-    assert error.abs().max() < 0.04  # the cells' amplitude is 0.2
-    assert not error[~frames.isnan()].any()
+    codes = 25 * rain[:4]
+    codes[0, 10:30, 40:60] = codes[3, 20:40, 50:70] = 255
+    error = (255 * fill_gaps(codes) - 25 * rain[:4]).abs()
+    assert error.max() < 10  # the cells' amplitude is 50
+    assert error[codes != 255].max() < 1e-4
 
 
 @pytest.mark.parametrize("lost_frames", [1, 4])

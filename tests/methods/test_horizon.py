@@ -50,7 +50,7 @@ def test_each_member_goes_on_from_its_own_frames():
         members = [[last + lead * (growth + m / 255) for lead in (1, 2)] for m in range(sampling.members)]
         return {"forecast": torch.stack([torch.stack(frames, 1) for frames in members], 1)}
 
-    observed = torch.tensor([5, 10, 11]).view(3, 1, 1)
+    observed = torch.tensor([5, 10, 11]).view(3, 1, 1) / 255
     rounds = roll_out(keep_growing, Shape(3, 2, 1, 1), observed, Sampling(members=2), leads=5)
     codes = gather_codes(rounds, members=2, leads=5)
     np.testing.assert_allclose(codes[..., 0, 0], [[12, 13, 14, 15, 16], [13, 15, 17, 19, 21]], atol=1e-3)
