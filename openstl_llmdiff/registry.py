@@ -68,6 +68,7 @@ MODELS = LazyRegistry(
         "LLMDiff": "methods.llmdiff.method:LLMDiff",
         "PystepsExtrapolation": "methods.pysteps:PystepsExtrapolation",
         "PystepsSTEPS": "methods.pysteps:PystepsSTEPS",
+        "RainNowcast": "methods.rain.method:RainNowcast",
         # Networks
         "CuboidDenoiser": "methods.networks.builders:cuboid_denoiser",
         "Earthformer": "methods.networks.builders:earthformer",
@@ -84,6 +85,7 @@ DATASETS = LazyRegistry(
     root.DATASETS,
     {
         "ArchiveDataset": "data.archive:ArchiveDataset",
+        "CompositeDataset": "data.composites:CompositeDataset",
         "OpenSTLExportDataset": "data.export:OpenSTLExportDataset",
         "SEVIRDataset": "data.sevir:SEVIRDataset",
     },
@@ -109,6 +111,7 @@ HOOKS = LazyRegistry(
     },
 )
 LOOPS = LazyRegistry(root.LOOPS, {"UpdateLoop": "engine.loop:UpdateLoop"})
+OPTIMIZERS = LazyRegistry(root.OPTIMIZERS, {"ConvMuon": "engine.muon:ConvMuon"})
 PARAM_SCHEDULERS = LazyRegistry(root.PARAM_SCHEDULERS, {"WarmupCosineLR": "engine.rates:WarmupCosineLR"})
 OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(
     root.OPTIM_WRAPPER_CONSTRUCTORS, {"PositionRateConstructor": "engine.rates:PositionRateConstructor"}

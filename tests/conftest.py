@@ -185,3 +185,22 @@ def tiled_doubling():
 @pytest.fixture
 def grid_free_doubling():
     return Nowcaster(GridFreeDoubling())
+
+
+@pytest.fixture(scope="session")
+def drifting_rain():
+    """Makes frames (T, H, W) in mm/h at `minutes` of one field of showers, which moves at km a minute."""
+
+    def make(minutes, size=(96, 128), pixel_km=(2, 2), east=0.6, south=-0.3):
+        random = np.random.default_rng(0)
+        wavenumbers = random.normal(0, 2 * np.pi / 70, (24, 2))
+        phases = random.uniform(0, 2 * np.pi, 24)
+        y, x = (np.indices(size) + 0.5) * np.reshape(pixel_km, (2, 1, 1))
+        frames = []
+        for minute in minutes:
+            origins = np.stack([x - east * minute, y - south * minute], axis=-1)
+            field = np.cos(origins @ wavenumbers.T + phases).sum(-1) / np.sqrt(12)
+            frames.append(np.where(field > 0.1, np.expm1(1.2 * field), 0))
+        return torch.tensor(np.array(frames), dtype=torch.float32)
+
+    return make

@@ -45,7 +45,9 @@ def stream_tiled(
     frames = torch.from_numpy(observation.frames)
     if observation.codes is None:
         own_minutes = [step * number for number in range(1, count + 1)]
-        leads = method.stream(frames, observation.ages.tolist(), pixel_km, own_minutes, members, seed)
+        leads = method.stream(
+            frames, observation.ages.tolist(), observation.grid.sides, own_minutes, members, seed
+        )
     else:
         leads = method.stream_from_codes(torch.from_numpy(observation.codes), pixel_km, count, members, seed)
     steps = np.round(np.divide(lead_minutes, step), 6).tolist()

@@ -264,7 +264,7 @@ class Nowcaster:
         if observation.issue_time is not None:
             seed = derive_seed(seed, show(observation.issue_time))
         frames = torch.from_numpy(observation.frames).to(method.device)
-        ages, pixel_km = observation.ages.tolist(), observation.grid.pixel_km
+        ages, pixel_km = observation.ages.tolist(), observation.grid.sides
         yield from method.stream(frames, ages, pixel_km, list(lead_minutes), members, seed)
 
     def _finished(self, lead: Lead, blanks: torch.Tensor | None) -> LeadTime:

@@ -98,7 +98,7 @@ class BaseMethod(nn.Module, ABC):
         self,
         frames: Tensor,
         ages: Sequence[float],
-        pixel_km: float,
+        pixel_km: tuple[float, float],
         lead_minutes: Sequence[float],
         members: int,
         seed: int,
@@ -109,7 +109,7 @@ class BaseMethod(nn.Module, ABC):
             frames: (T, H, W) float32 on this method's device, in mm/h or kg/m², with north up and NaN for
                 missing. They meet the method's `needs`.
             ages: The minutes from each frame to the issue time, oldest first.
-            pixel_km: The side of a pixel.
+            pixel_km: The height and the width of a pixel.
             lead_minutes: The lead times, ascending.
             members: The size of the ensemble.
             seed: Fixes all noise.
@@ -347,14 +347,15 @@ class Method(BaseMethod):
         self,
         frames: Tensor,
         ages: Sequence[float],
-        pixel_km: float,
+        pixel_km: tuple[float, float],
         lead_minutes: Sequence[float],
         members: int,
         seed: int,
     ) -> Iterator[Lead]:
         """Forecast from frames at the model's own time step, for each step up to the last lead time."""
         codes = observed_codes(frames.cpu().numpy())
-        return self.stream_from_codes(torch.from_numpy(codes), pixel_km, len(lead_minutes), members, seed)
+        side_km = float(np.sqrt(np.prod(pixel_km)))
+        return self.stream_from_codes(torch.from_numpy(codes), side_km, len(lead_minutes), members, seed)
 
     def stream_from_codes(
         self, codes: Tensor, pixel_km: float, leads: int, members: int, seed: int

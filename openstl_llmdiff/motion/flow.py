@@ -54,10 +54,10 @@ def optical_flow(frames: Tensor, settings: FlowSettings | None = None) -> Tensor
     flow = frames.new_zeros(len(frames), 2, 1, 1)
     if frames.shape[1] > 1:
         for cell in settings.levels:
-            level = _with_gradients(shrink(frames, cell))
+            level = with_gradients(shrink(frames, cell))
             flow = resize_flow(flow, level.shape[-2:])
             for _ in range(settings.iterations):
-                flow = _solve(_normal_equations(level, flow, cell, settings), flow, settings)
+                flow = gauss_newton_step(_normal_equations(level, flow, cell, settings), flow, settings)
     return resize_flow(flow, frames.shape[-2:])
 
 
@@ -68,7 +68,7 @@ def resize_flow(flow: Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack([x * (width / flow.shape[-1]), y * (height / flow.shape[-2])], dim=1)
 
 
-def _with_gradients(frames: Tensor) -> Tensor:
+def with_gradients(frames: Tensor) -> Tensor:
     """(N, T, h, w) -> (N, T, 3, h, w): each frame, and its central differences along x and y."""
     padded = F.pad(frames, (1, 1, 1, 1), mode="replicate")
     along_x = (padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]) / 2
@@ -108,7 +108,7 @@ def _normal_equations(level: Tensor, flow: Tensor, cell: int, settings: FlowSett
     return sums
 
 
-def _solve(equations: Tensor, flow: Tensor, settings: FlowSettings) -> Tensor:
+def gauss_newton_step(equations: Tensor, flow: Tensor, settings: FlowSettings) -> Tensor:
     """One damped Gauss-Newton step from `flow`, by Cramer's rule."""
     xx, xy, yy, right_x, right_y = equations.unbind(1)
     damping = settings.damping * (xx + yy) + settings.least_damping

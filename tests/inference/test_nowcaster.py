@@ -92,7 +92,7 @@ def test_a_method_of_any_grid_gets_the_radars_own_and_gives_20_members_for_two_h
     members = grid_free_doubling.forecast(radar)
     given = grid_free_doubling.method.given
     assert members.shape == (20, 20, 5, 7) and members.time[-1] == np.datetime64("2020-07-01T14:30")
-    assert given["ages"] == [30, 24, 12, 6, 0] and given["pixel_km"] == pytest.approx(0.5)
+    assert given["ages"] == [30, 24, 12, 6, 0] and given["pixel_km"] == pytest.approx((0.5, 0.5))
     np.testing.assert_allclose(given["frames"], radar[2:], rtol=1e-6)
     assert grid_free_doubling.shape is None and grid_free_doubling.scale is None
 

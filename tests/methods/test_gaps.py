@@ -21,7 +21,7 @@ def rain():
 def stream(frames):
     shape = {"observed": 4, "predicted": 4, "height": 48, "width": 48}
     method = Extrapolation(shape, {"quantity": "rain_rate", "minutes": 10, "pixel_km": 2})
-    return list(method.stream(frames, [30, 20, 10, 0], 2, [10, 20, 30, 40], members=1, seed=0))
+    return list(method.stream(frames, [30, 20, 10, 0], (2, 2), [10, 20, 30, 40], members=1, seed=0))
 
 
 def test_a_gap_shows_the_same_air_as_another_frame_saw_it(rain):

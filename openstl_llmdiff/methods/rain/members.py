@@ -1,0 +1,185 @@
+"""From each cell's distribution to members on the radar's own pixels."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from openstl_llmdiff.methods.rain.distribution import DETAIL_GAIN, MEDIAN, SLOPES, QuantileMap
+from openstl_llmdiff.methods.rain.noise import TINY, EnsembleNoise, NoiseSettings, standardise
+from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
+from openstl_llmdiff.motion.scene import Scene, rescale_points
+from openstl_llmdiff.motion.smoothing import enlarge, smooth
+
+# Pixels are worked on in strips of this many values. On a CPU a strip then stays in the cache through all of
+# its steps. A GPU wants few launches, and its strips only bound the memory.
+CPU_STRIP, GPU_STRIP = 200_000, 50_000_000
+# The most cells that a cubic interpolation reaches to either side.
+REACH = 2
+
+
+class Upsampler:
+    """Interpolates fields from cells to pixels: first along the rows, and then down one strip at a time.
+
+    Args:
+        cells: The rows and columns of the fields.
+        pixels: Those of the result, over the same area.
+        mode: "bilinear" or "bicubic".
+        device: Where the fields are.
+    """
+
+    def __init__(self, cells: Sequence[int], pixels: Sequence[int], mode: str, device: torch.device) -> None:
+        self.mode = mode
+        self.width = pixels[1]
+        self._weights = self._resized(torch.eye(cells[0], device=device)[None], pixels[0], cells[0])[0]
+
+    def widen(self, fields: Tensor) -> Tensor:
+        """Fields (C, h, w) -> (C, h, W)."""
+        return self._resized(fields, fields.shape[1], self.width)
+
+    def strip(self, widened: Tensor, rows: slice) -> Tensor:
+        """Widened fields (C, h, W) -> these `rows` of the pixels, (C, rows, W)."""
+        pixels, cells = self._weights.shape
+        first = max(rows.start * cells // pixels - REACH, 0)
+        last = math.ceil(rows.stop * cells / pixels) + REACH
+        weights = self._weights[rows, first:last]
+        return torch.bmm(weights.expand(len(widened), -1, -1), widened[:, first:last])
+
+    def _resized(self, fields: Tensor, height: int, width: int) -> Tensor:
+        # With antialias, PyTorch works one axis at a time and skips an axis that keeps its length.
+        return F.interpolate(fields[None], (height, width), mode=self.mode, antialias=True)[0]
+
+
+class MemberSampler:
+    """Draws the members of one forecast, a lead time at a time.
+
+    Args:
+        scene: The issue time on the cells.
+        newest: Its frame (H, W) in mm/h, with NaN for missing.
+        pixel_km: The side of a pixel.
+        distribution: The model's.
+        settings: The model's.
+        members: The size of the ensemble.
+        seed: Fixes the noise.
+    """
+
+    def __init__(
+        self,
+        scene: Scene,
+        newest: Tensor,
+        pixel_km: float,
+        distribution: QuantileMap,
+        settings: NoiseSettings,
+        members: int,
+        seed: int,
+    ) -> None:
+        self.scene = scene
+        self.distribution = distribution
+        self.settings = settings
+        self.members = members
+        self.size = newest.shape
+        encoded = scene.settings.encoding.encode(newest)
+        self._detail = (encoded - enlarge(scene.rain, self.size)[0, 0]).nan_to_num_()
+        self._detail_size = self._local_size(self._detail, (newest > 0).float())
+        spacings_km = scene.settings.cell_km, pixel_km
+        self._noise = EnsembleNoise(settings, members, seed, self._detail, scene.size, spacings_km)
+        self._pixels = pixel_coordinates(newest)
+        self._cell_centres = rescale_points(pixel_coordinates(scene.rain), scene.size, self.size)
+        # Linear interpolation would show the cells in the noise, and cubic could make a slope negative.
+        self._linear = Upsampler(scene.size, self.size, "bilinear", newest.device)
+        self._cubic = Upsampler(scene.size, self.size, "bicubic", newest.device)
+
+    def draw(self, lead: float, maps: Tensor, seen: Tensor, departures: Tensor) -> tuple[Tensor, Tensor]:
+        """The members of one lead time.
+
+        Args:
+            lead: In minutes.
+            maps: Each cell's distribution, (C, h, w).
+            seen: (1, h, w), 1 where the air comes from covered ground.
+            departures: (2, 2, h, w), in cells: where the rain comes from, and where the noise does.
+
+        Returns:
+            The members (M, H, W) in mm/h, and where their air is unseen, (H, W).
+        """
+        gain = maps[DETAIL_GAIN] * seen
+        texture = self._texture(maps, gain, departures[1:])
+        shifts = rescale_points(departures, self.scene.size, self.size) - self._cell_centres
+        fields = self._linear.widen(torch.cat([*shifts, seen, texture, *self._exponents(maps, gain)]))
+        coarse_noise = self._cubic.widen(self._noise.on_cells(lead, departures[1:]))
+        tile = self._noise.on_tile(lead)
+
+        height, width = self.size
+        signs = 2 if self.settings.stratified else 1
+        members = maps.new_empty(self._noise.fields, signs, height, width)
+        unseen = maps.new_empty(height, width, dtype=torch.bool)
+        strip_values = CPU_STRIP if maps.is_cpu else GPU_STRIP
+        strip_rows = math.ceil(strip_values / (self._noise.fields * width))
+        for top in range(0, height, strip_rows):
+            rows = slice(top, min(top + strip_rows, height))
+            strip = self._linear.strip(fields, rows)
+            strip[:4].unflatten(0, (2, 2)).add_(self._pixels[:, rows]).round_()
+            rain_origins, noise_origins = strip[:4].int().split(2)
+            seen, texture, gain, intercept, *slopes = strip[4:]
+            torch.lt(seen, 0.5, out=unseen[rows])
+            intercept.addcmul_(gain, self._detail_at(rain_origins))
+            z = self._mixed(self._cubic.strip(coarse_noise, rows), tile, noise_origins, texture)
+            for sign in range(signs):
+                self._write_rain(z.neg_() if sign else z, intercept, slopes, members[:, sign, rows])
+        return members.flatten(0, 1)[: self.members], unseen
+
+    def _local_size(self, detail: Tensor, wet: Tensor) -> Tensor:
+        """The root mean square of the detail in the rain around each cell, (1, 1, h, w)."""
+        sums = torch.stack([detail.square() * wet, wet])[None]
+        sums = F.interpolate(sums, self.scene.size, mode="bilinear", antialias=True)
+        overall = sums.mean(3, keepdim=True).mean(2, keepdim=True)
+        overall = overall / (overall[:, 1:] + TINY)
+        local = smooth(sums, self.settings.texture_sigma) + self.settings.texture_fallback * overall
+        return (local[:, :1] / (local[:, 1:] + TINY)).sqrt()
+
+    def _texture(self, maps: Tensor, gain: Tensor, departures: Tensor) -> Tensor:
+        """The share of z, (1, h, w), that noise on the pixels needs to make up for the faded detail."""
+        lost_detail = sample_at(self._detail_size, departures)[0] * (1 - gain.square()).clamp(min=0).sqrt()
+        # The two pieces above the median hold most of the rain that members show.
+        above_median = list(self.distribution.knots).index(0) + 1
+        slope = maps[SLOPES][above_median : above_median + 2].mean(0)
+        share = self.settings.texture * lost_detail / (slope + TINY)
+        return share.clamp(max=self.settings.largest_texture)
+
+    def _exponents(self, maps: Tensor, gain: Tensor) -> list[Tensor]:
+        """The detail's gain, an intercept and slopes for clamped z, whose sum is log(rain + knee)."""
+        encoding = self.scene.settings.encoding
+        intercept = maps[MEDIAN]
+        for slope, (low, high) in zip(maps[SLOPES], self.distribution.pieces, strict=True):
+            intercept = intercept.sub(slope, alpha=min(max(0, low), high))
+        intercept = intercept * encoding.divisor + math.log(encoding.knee)
+        return [gain * encoding.divisor, intercept, maps[SLOPES] * encoding.divisor]
+
+    def _detail_at(self, pixels: Tensor) -> Tensor:
+        height, width = self.size
+        x, y = pixels
+        index = x.clamp(0, width - 1).add_(y.clamp(0, height - 1), alpha=width)
+        return self._detail.flatten().index_select(0, index.flatten()).view_as(x)
+
+    def _mixed(self, coarse: Tensor, tile: Tensor, origins: Tensor, texture: Tensor) -> Tensor:
+        """The noise of the cells (N, rows, W) with that of the tile at `origins`, which gets `texture`."""
+        side = self.settings.tile
+        x, y = origins % side
+        index = x.add_(y, alpha=side).flatten().long()
+        fine = tile.flatten(1).gather(1, index.expand(len(tile), -1)).view_as(coarse)
+        z = coarse.mul_((1 - texture.square()).sqrt_()).addcmul_(fine, texture)
+        for group in self._noise.groups:
+            standardise(z[group])
+        return z.mul_(self.settings.spread)
+
+    def _write_rain(self, z: Tensor, intercept: Tensor, slopes: Sequence[Tensor], out: Tensor) -> None:
+        """The quantile map and `LogRainEncoding.decode`, in place, as most of a forecast's time goes here."""
+        (first, *pieces), settings = self.distribution.pieces, self.scene.settings
+        clamped = z.clamp(*first)
+        exponent = torch.addcmul(intercept, clamped, slopes[0])
+        for slope, piece in zip(slopes[1:], pieces, strict=True):
+            exponent.addcmul_(torch.clamp(z, *piece, out=clamped), slope)
+        rain = exponent.exp_().sub_(settings.encoding.knee)
+        F.threshold_(rain, settings.least_rate, 0)
+        torch.clamp(rain, max=self.distribution.largest_rate, out=out)

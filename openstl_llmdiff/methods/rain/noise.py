@@ -1,0 +1,193 @@
+"""The Gaussian noise that sets members apart. It moves with the air, and small features change fastest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import reduce
+from torch import Tensor
+
+from openstl_llmdiff.core.checks import require_count
+from openstl_llmdiff.motion.advection import sample_at
+from openstl_llmdiff.motion.noise import periodic_grid, to_fields, wavenumbers, white_spectrum
+
+# Keeps a field without any variance at 0.
+TINY = 1e-20
+
+
+@dataclass(frozen=True)
+class NoiseSettings:
+    """The numbers that shape members, given each pixel's distribution.
+
+    Attributes:
+        slope: The power of the noise on the cells falls with the wavenumber to this exponent.
+        outer_km: The wavelength beyond which the power stays level, at the issue time.
+        outer_km_per_minute: How fast that grows, as errors reach larger scales.
+        lifetime: A wavelength in km, and the minutes in which such a wave turns by one radian.
+        lifetime_exponent: Longer waves live longer, by their length to this exponent.
+        longest_km: Waves longer than this live no longer.
+        margin: Cells of noise beyond the grid, so that opposite edges have nothing in common.
+        steering_sigma: The noise moves with the broad flow smoothed over this many cells, since shear would
+            draw it out into streaks.
+        texture: The size of the noise on the pixels, against that of the observed detail.
+        texture_sigma: The observed detail's size is measured over this many cells.
+        texture_fallback: The wet share at which that is half replaced by the whole frame's.
+        largest_texture: The most of the noise's standard deviation that lies on the pixels.
+        tile: The side, in pixels, after which the noise on the pixels repeats.
+        stratified: Spread the members evenly over each pixel's distribution, in pairs of opposite noise.
+            Otherwise they are independent.
+        groups: The fewest and the most pairs that are stratified together. Fewer would have no tails, and
+            more take time by their square.
+        softness: Noise values closer than this share their ranks, which keeps members continuous.
+        spread: A factor on the noise.
+    """
+
+    slope: float = 3.0
+    outer_km: float = 20.0
+    outer_km_per_minute: float = 1.5
+    lifetime: Sequence[float] = (16, 25)
+    lifetime_exponent: float = 0.7
+    longest_km: float = 800.0
+    margin: int = 32
+    steering_sigma: float = 20.0
+    texture: float = 1.0
+    texture_sigma: float = 10.0
+    texture_fallback: float = 0.02
+    largest_texture: float = 0.7
+    tile: int = 128
+    stratified: bool = True
+    groups: Sequence[int] = (4, 10)
+    softness: float = 0.25
+    spread: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count("model.noise.margin", self.margin, least=2)
+        require_count("model.noise.tile", self.tile, least=2)
+
+
+class Waves:
+    """Periodic Gaussian fields whose waves each turn at a random rate.
+
+    So a field is a function of the lead time alone: any time step gives the same weather.
+
+    Args:
+        count: How many fields.
+        grid: Their rows and columns.
+        spacing_km: The distance between their points.
+        settings: The lifetimes.
+        generator: On the CPU, so that a seed means the same on any device.
+        device: Where the fields are wanted.
+
+    Attributes:
+        frequencies: Of each wave of the half spectrum, in cycles a km.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        grid: Sequence[int],
+        spacing_km: float,
+        settings: NoiseSettings,
+        generator: torch.Generator,
+        device: torch.device,
+    ) -> None:
+        self.grid = grid
+        self.frequencies = wavenumbers(grid, device) / (2 * math.pi * spacing_km)
+        normal = torch.randn(3, count, *self.frequencies.shape, generator=generator)
+        normal = normal.to(device, non_blocking=True)
+        self._start = white_spectrum(normal[:2].movedim(0, -1).contiguous())
+        wavelength_km, minutes = settings.lifetime
+        relative = self.frequencies.clamp(min=1 / settings.longest_km) * wavelength_km
+        self._rates = normal[2] * relative**settings.lifetime_exponent / minutes
+
+    def at(self, lead: float, amplitudes: Tensor) -> Tensor:
+        """The fields (count, rows, columns) of variance 1, with a half spectrum of these `amplitudes`."""
+        scaled = amplitudes * (2 * amplitudes.square().sum(1).sum() + TINY).rsqrt()
+        angles = self._rates * lead
+        return to_fields(self._start * torch.complex(angles.cos() * scaled, angles.sin() * scaled))
+
+
+class EnsembleNoise:
+    """The noise of one forecast: a power law on the cells, and the observed detail's spectrum on the pixels.
+
+    Args:
+        settings: The model's.
+        members: The size of the ensemble.
+        seed: Fixes the noise.
+        detail: (H, W), by how much each pixel of the newest frame stands out from the cells.
+        cells: The rows and columns of the cells.
+        spacings_km: The side of a cell, and of a pixel.
+
+    Attributes:
+        fields: How many fields of noise there are. If they are stratified, each serves two members.
+        groups: The fields that are stratified together.
+    """
+
+    def __init__(
+        self,
+        settings: NoiseSettings,
+        members: int,
+        seed: int,
+        detail: Tensor,
+        cells: Sequence[int],
+        spacings_km: Sequence[float],
+    ) -> None:
+        self.settings = settings
+        self.fields = math.ceil(members / 2) if settings.stratified else members
+        self.groups = []
+        fewest, most = settings.groups
+        if settings.stratified and self.fields >= fewest:
+            count = math.ceil(self.fields / most)
+            self.groups = [
+                slice(self.fields * index // count, self.fields * (index + 1) // count)
+                for index in range(count)
+            ]
+
+        generator = torch.Generator().manual_seed(seed)
+        cell_km, pixel_km = spacings_km
+        grid = periodic_grid(cells[0], cells[1], settings.margin)
+        tile = settings.tile
+        self._coarse = Waves(self.fields, grid, cell_km, settings, generator, detail.device)
+        self._fine = Waves(self.fields, (tile, tile), pixel_km, settings, generator, detail.device)
+        # The sum of a frame's tiles has the frame's spectrum, at the wavenumbers of a tile.
+        height, width = detail.shape
+        padded = F.pad(detail, (0, -width % tile, 0, -height % tile))
+        folded = reduce(padded, "(i y) (j x) -> y x", "sum", y=tile, x=tile)
+        self._fine_amplitudes = torch.fft.rfft2(folded).abs()
+
+    def on_cells(self, lead: float, departures: Tensor) -> Tensor:
+        """The noise (fields, h, w) of the air that was at `departures` (1, 2, h, w) at the issue time."""
+        settings = self.settings
+        outer_km = settings.outer_km + settings.outer_km_per_minute * lead
+        amplitudes = (self._coarse.frequencies.square() + outer_km**-2) ** (-settings.slope / 4)
+        fields = F.pad(self._coarse.at(lead, amplitudes)[None], (0, 1, 0, 1), mode="circular")
+        rows, columns = self._coarse.grid
+        wrapped = torch.stack([departures[:, 0] % columns, departures[:, 1] % rows], dim=1)
+        noise = sample_at(fields, wrapped)[0]
+        for group in self.groups:
+            noise[group] = _stratified(noise[group], settings.softness)
+        return noise
+
+    def on_tile(self, lead: float) -> Tensor:
+        """The noise of the pixels, (fields, tile, tile), where the air was at the issue time."""
+        return self._fine.at(lead, self._fine_amplitudes)
+
+
+def standardise(noise: Tensor) -> Tensor:
+    """Scale fields (N, ...) in place so that they and their negatives have a variance of 1 at each point."""
+    return noise.mul_(noise.square().mean(0).add_(TINY).rsqrt_())
+
+
+def _stratified(noise: Tensor, softness: float) -> Tensor:
+    """Replace each of the fields (N, h, w) by the normal quantile of its rank among them and their negatives.
+
+    Independent members leave gaps in a pixel's distribution and crowd elsewhere, which costs 3% of CRPS.
+    """
+    scaled = standardise(noise) / (2 * softness)
+    ranks = torch.zeros_like(scaled)
+    for other in scaled:
+        ranks += (scaled - other).clamp_(-0.5, 0.5)
+        ranks += (scaled + other).clamp_(-0.5, 0.5)
+    return standardise(ranks.div_(len(noise)).erfinv_())
