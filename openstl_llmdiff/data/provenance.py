@@ -19,6 +19,7 @@ def describe_dataset(dataset: Any) -> dict[str, Any]:
         - `name`: The last part of its root's name, or else its type.
         - `fingerprint`: A hash of its content, which does not change when its files move.
         - `period`: The UTC times of its first and last frame, in ISO 8601, or None.
+        - `periods`: The same for each stretch without a gap, or None.
         - `place`: A text that is equal for archives of the same grid, or None.
     """
     kind = type(dataset).__name__
@@ -28,6 +29,7 @@ def describe_dataset(dataset: Any) -> dict[str, Any]:
         "name": str(getattr(dataset, "name", kind)),
         "fingerprint": getattr(dataset, "fingerprint", None) or fingerprint_of(dataset),
         "period": getattr(dataset, "period", None),
+        "periods": getattr(dataset, "periods", None),
         "place": getattr(dataset, "place", None),
     }
 

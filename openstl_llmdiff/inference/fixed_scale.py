@@ -11,6 +11,7 @@ from torch import Tensor
 from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.methods.base import Lead, Method
+from openstl_llmdiff.methods.gaps import speed_of_one_pixel
 from openstl_llmdiff.methods.horizon import range_warnings
 from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
 from openstl_llmdiff.radar.conversion import averaging_factor, block_means
@@ -40,24 +41,22 @@ def stream_tiled(
     method: Method, observation: Observation, lead_minutes: Sequence[float], members: int, seed: int
 ) -> Iterator[Lead]:
     """`method.stream` for any lead times: those between its steps are interpolated along the motion."""
-    step, pixel_km = method.scale.minutes, observation.grid.pixel_km
+    step, pixel_km = method.scale.minutes, observation.grid.sides
     count = steps_to(lead_minutes[-1], step)
     frames = torch.from_numpy(observation.frames)
     if observation.codes is None:
         own_minutes = [step * number for number in range(1, count + 1)]
-        leads = method.stream(
-            frames, observation.ages.tolist(), observation.grid.sides, own_minutes, members, seed
-        )
+        leads = method.stream(frames, observation.ages.tolist(), pixel_km, own_minutes, members, seed)
     else:
         leads = method.stream_from_codes(torch.from_numpy(observation.codes), pixel_km, count, members, seed)
     steps = np.round(np.divide(lead_minutes, step), 6).tolist()
     if steps == list(range(1, count + 1)):
         return leads
-    return _interpolated(leads, frames[-1].nan_to_num(), steps, step / pixel_km)
+    return _interpolated(leads, frames[-1].nan_to_num(), steps, speed_of_one_pixel(pixel_km, step))
 
 
 def _interpolated(
-    leads: Iterator[Lead], newest: Tensor, steps: Sequence[float], minutes_per_km: float
+    leads: Iterator[Lead], newest: Tensor, steps: Sequence[float], unit_speed: Tensor
 ) -> Iterator[Lead]:
     """The forecast after each of the ascending `steps`, which need not be whole.
 
@@ -65,14 +64,14 @@ def _interpolated(
         leads: The forecast after 1, 2 ... steps.
         newest: (H, W), the frame at step 0.
         steps: In units of the method's time step, all above 0.
-        minutes_per_km: The time step over the pixel size, which turns km/min into pixels a step.
+        unit_speed: (2, 1, 1), the km/min of one pixel a step.
     """
     earlier, later, reached = newest[None], next(leads), 1
     for step in steps:
         while reached < step:
             earlier, later, reached = later.members, next(leads), reached + 1
         assert later.motion is not None
-        flow = later.motion.cpu()[None] * minutes_per_km
+        flow = later.motion.cpu()[None] / unit_speed
         remaining = reached - step
         # Both neighbours are moved to where the air is at this time. A plain blend would halve each peak.
         forwards = _moved(earlier, (1 - remaining) * flow)

@@ -23,7 +23,7 @@ from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.scale import Scale, to_unit
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.core.shape import Shape
-from openstl_llmdiff.methods.gaps import fill_gaps, motion_of, unseen_air
+from openstl_llmdiff.methods.gaps import fill_gaps, motion_of, speed_of_one_pixel, unseen_air
 from openstl_llmdiff.methods.horizon import (
     LONGEST_ROLL_OUT_MINUTES,
     as_codes,
@@ -354,17 +354,16 @@ class Method(BaseMethod):
     ) -> Iterator[Lead]:
         """Forecast from frames at the model's own time step, for each step up to the last lead time."""
         codes = observed_codes(frames.cpu().numpy())
-        side_km = float(np.sqrt(np.prod(pixel_km)))
-        return self.stream_from_codes(torch.from_numpy(codes), side_km, len(lead_minutes), members, seed)
+        return self.stream_from_codes(torch.from_numpy(codes), pixel_km, len(lead_minutes), members, seed)
 
     def stream_from_codes(
-        self, codes: Tensor, pixel_km: float, leads: int, members: int, seed: int
+        self, codes: Tensor, pixel_km: tuple[float, float], leads: int, members: int, seed: int
     ) -> Iterator[Lead]:
         """`stream` for frames (T, H, W) that are codes: linear units cannot tell the dry codes apart."""
         codes = codes.to(self.device)
         observed = fill_gaps(codes)
         flow = motion_of(observed)
-        motion = flow[0] * (pixel_km / self.scale.minutes)
+        motion = flow[0] * speed_of_one_pixel(pixel_km, self.scale.minutes).to(flow)
         unseen = unseen_air(codes[-1] != MISSING, flow)
         for forecast in self._rounds(observed, leads, members, seed):
             for at_lead in forecast.unbind(dim=1):

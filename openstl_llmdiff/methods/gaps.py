@@ -22,6 +22,12 @@ def motion_of(frames: Tensor) -> Tensor:
     return optical_flow(frames[None, -MOTION_FRAMES:])
 
 
+def speed_of_one_pixel(pixel_km: tuple[float, float], minutes: float) -> Tensor:
+    """(2, 1, 1): the km/min towards the east and the south that a flow of one pixel a frame stands for."""
+    height_km, width_km = pixel_km
+    return torch.tensor([width_km, height_km]).view(2, 1, 1) / minutes
+
+
 def fill_gaps(codes: Tensor) -> Tensor:
     """Observed codes (T, H, W), with 255 for missing -> frames on 0..1 without gaps.
 

@@ -21,7 +21,7 @@ def rain():
 def stream(frames):
     shape = {"observed": 4, "predicted": 4, "height": 48, "width": 48}
     method = Extrapolation(shape, {"quantity": "rain_rate", "minutes": 10, "pixel_km": 2})
-    return list(method.stream(frames, [30, 20, 10, 0], (2, 2), [10, 20, 30, 40], members=1, seed=0))
+    return list(method.stream(frames, [30, 20, 10, 0], (1.8, 2.2), [10, 20, 30, 40], members=1, seed=0))
 
 
 def test_a_gap_shows_the_same_air_as_another_frame_saw_it(rain):
@@ -46,4 +46,4 @@ def test_air_from_beyond_the_edge_is_unseen_and_the_motion_is_in_km_a_minute(rai
     first, *_, last = stream(rain[:4])
     assert first.unseen[8:-8, :2].all() and not first.unseen[8:-8, 5:].any()
     assert last.unseen[8:-8, :10].all() and not last.unseen[8:-8, 15:].any()
-    np.testing.assert_allclose(first.motion.mean((1, 2)), [SPEED * 2 / 10, 0], atol=0.05)
+    np.testing.assert_allclose(first.motion.mean((1, 2)), [SPEED * 2.2 / 10, 0], atol=0.04)
