@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +119,15 @@ def hide_gpus(patch):
 def on_cpu(monkeypatch):
     """For tests that compare runs bit for bit, which a GPU does not promise."""
     hide_gpus(monkeypatch)
+
+
+@pytest.fixture
+def gpu():
+    """A CUDA device. Where there is none, it is the pretended A100, on which every value reads as 1."""
+    from openstl_llmdiff.benchmarks.a100 import pretend_a100
+
+    with nullcontext() if torch.cuda.is_available() else pretend_a100():
+        yield torch.device("cuda", 0)
 
 
 FAST = {

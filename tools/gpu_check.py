@@ -27,31 +27,44 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         return {name: ["-m", "pytest", "-v", "-m", "gpu", f"--junitxml={folder / name}.xml", *selection]}
 
     def timings(name: str, cases: list[str], size: int, *options: str) -> dict[str, list[str]]:
-        shares = {f"{name}-{i // size + 1}": cases[i : i + size] for i in range(0, len(cases), size)}
         command = ["tools/benchmark.py", "attention", "--device", "cuda", *options]
-        return {n: [*command, "--out", f"{folder / n}.json", "--only", *only] for n, only in shares.items()}
+        parts = {}
+        for number, start in enumerate(range(0, len(cases), size), start=1):
+            part = f"{name}-{number}"
+            parts[part] = [*command, "--out", f"{folder / part}.json", "--only", *cases[start : start + size]]
+        return parts
 
     def jobs(name: str, *options: str) -> dict[str, list[str]]:
         return {name: ["tools/benchmark.py", *options, "--device", "cuda", "--out", f"{folder / name}.json"]}
 
-    results, sizes = "tests/kernels/test_results.py", "tests/kernels/test_gpu.py"
+    results = "tests/kernels/test_results.py"
+    norms = "tests/kernels/test_norms.py"
+    sizes = "tests/kernels/test_gpu.py"
     model = "tests/methods/test_kernel_path.py"
     cases = [case.name for case in all_cases()]
     # One case for each shape of tile is enough to judge the rule that picks a schedule.
     tiles = {
-        (c.width, math.ceil(math.prod(c.cuboids.extent(c.grid)) / 16), c.global_vectors): c.name
-        for c in reversed(all_cases())
+        (
+            case.width,
+            math.ceil(math.prod(case.cuboids.extent(case.grid)) / 16),
+            case.global_vectors,
+        ): case.name
+        for case in reversed(all_cases())
     }
     return {
+        **tests("self-check", "tests/kernels/test_backends.py"),
         **tests("kernel", results, "-k", "not other_types"),
+        **tests("norm-kernels", norms),
         **tests("model", model),
         **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
+        **jobs("norms", "norms", "--peers", "eager"),
         **jobs("earthformer", "model"),
         **jobs("forecast", "forecast", "--repeats", "1"),
         **jobs("pipeline", "data", "scores", "memory"),
+        **jobs("norms-compiled", "norms", "--peers", "compiled"),
         **jobs("earthformer-compiled", "model", "--only", "SEVIR", "--peers", "compiled"),
         **tests("sizes", sizes),
-        **tests("operator", "tests/kernels", f"--ignore={results}", f"--ignore={sizes}"),
+        **tests("operator", "tests/kernels", *[f"--ignore={path}" for path in (results, norms, sizes)]),
         **tests("package", "tests", "--ignore=tests/kernels", f"--ignore={model}"),
         **tests("types", results, "-k", "other_types"),
         **timings("compiled", cases, 6, "--batch", "16", "--peers", *COMPILED),
@@ -93,6 +106,7 @@ def summarise(folder: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the parts that the command line names, and fail if any of them does."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="such as kernel, speed or speed-2 (all)")
     parser.add_argument("--out", type=Path, default=ROOT / "work_dirs" / "gpu_check", metavar="DIR")

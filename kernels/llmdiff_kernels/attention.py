@@ -1,34 +1,19 @@
-"""The public operator: it checks its arguments and picks an implementation."""
+"""Cuboid attention: the public operator, which checks its arguments and picks an implementation."""
 
-import importlib.util
 import math
-import os
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from . import fused_op, plain
-from .cuboids import Cuboids
+from . import attention_op, plain_attention
+from .arguments import autocast, require_dropout
+from .backends import Limits, runs_kernel
+from .cuboids import Cuboids, grid_of
 
-BACKENDS = ("auto", "triton", "torch")
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-
-def resolve_backend(backend: str, device: torch.device) -> str:
-    """The implementation, "triton" or "torch", that a `backend` setting means on that device."""
-    if backend not in BACKENDS:
-        raise ValueError(f"The attention backend is one of {', '.join(BACKENDS)}, not {backend!r}.")
-    if backend == "auto":
-        return "triton" if device.type == "cuda" and _HAS_TRITON else "torch"
-    if backend == "triton" and not _HAS_TRITON:
-        raise ValueError("The triton attention backend needs the triton package. Install it, or use 'torch'.")
-    if backend == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ValueError(
-            f"The triton attention backend needs a CUDA device, not {device.type}. Use 'auto' or 'torch', "
-            "or set TRITON_INTERPRET=1 to run the kernel slowly in Triton's interpreter."
-        )
-    return backend
+MAX_HEAD_SIZE = 128
+MAX_GLOBAL_KEYS = 32
+MAX_TOKENS = 2**28 - 1  # tokens are numbered in 32 bits, and padding can double each of the three axes
+MAX_BIAS_ELEMENTS = 2**31 - 1
 
 
 def cuboid_attention(
@@ -59,10 +44,13 @@ def cuboid_attention(
             that join its softmax.
         global_values: (B, G, heads, D): the values of those keys.
         dropout: The share of attention weights to drop. Pass 0 when not training.
-        backend: "triton", "torch", or "auto" for Triton on CUDA and PyTorch elsewhere.
+        backend: See `resolve_backend`.
 
     Returns:
         (B, T, H, W, heads, D), contiguous.
+
+    Raises:
+        ValueError: If the arguments do not fit each other, or `backend` is "triton" and cannot serve them.
     """
     if not q.ndim == k.ndim == v.ndim == 6:
         raise ValueError(
@@ -97,76 +85,83 @@ def packed_cuboid_attention(
     Args:
         projections: Tensors (B, T, H, W, n, heads, D) that hold q, k and v in this order along `n`:
             `[qkv]` for self-attention, or `[q, kv]` for cross-attention.
+        cuboids: As for `cuboid_attention`, like all that follow.
+        bias: (heads, Nq, Nk).
+        global_scores: (B, T, H, W, heads, G).
+        global_values: (B, G, heads, D).
+        dropout: The share of attention weights to drop.
+        backend: See `resolve_backend`.
+
+    Returns:
+        (B, T, H, W, heads, D), contiguous.
     """
-    if (
-        any(x.ndim != 7 or x.shape[4] == 0 for x in projections)
-        or sum([x.shape[4] for x in projections]) != 3
-    ):
+    parts = [x.shape[4] if x.ndim == 7 else 0 for x in projections]
+    if 0 in parts or sum(parts) != 3:
         raise ValueError(
             "Projections must be (B, T, H, W, n, heads, D), with the n adding up to 3, "
             f"but are {[tuple(x.shape) for x in projections]}."
         )
-    device = projections[0].device
-    backend = resolve_backend(backend, device)
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        projections = [_autocast(x, dtype) for x in projections]
-        global_values = None if global_values is None else _autocast(global_values, dtype)
-    _check(projections, cuboids, bias, global_scores, global_values, dropout)
+    if (global_scores is None) != (global_values is None):
+        raise ValueError("global_scores and global_values go together: pass both or neither.")
+    require_dropout(dropout)
+    projections = [autocast(x) for x in projections]
+    global_values = None if global_values is None else autocast(global_values)
+    # For each of q, k and v, the projection that holds it.
+    q, k, v = (x for x in projections for _ in range(x.shape[4]))
+    _check_shapes(q, k, v, cuboids, bias, global_scores, global_values)
+    _check_types(q, k=k, v=v, bias=bias, global_scores=global_scores, global_values=global_values)
+
     if global_scores is not None and global_scores.shape[-1] == 0:
         global_scores = global_values = None
-    attend = fused_op.attend if backend == "triton" else plain.attend
+    fused = runs_kernel(backend, [q, bias, global_scores], _kernel_limits(q, k, bias, global_scores))
+    attend = attention_op.attend if fused else plain_attention.attend
     return attend(projections, cuboids, bias, global_scores, global_values, dropout)
 
 
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+def _kernel_limits(q: Tensor, k: Tensor, bias: Tensor | None, global_scores: Tensor | None) -> Limits:
+    return {
+        "channels in a head": (q.shape[-1], MAX_HEAD_SIZE),
+        "global keys": (0 if global_scores is None else global_scores.shape[-1], MAX_GLOBAL_KEYS),
+        "tokens in a sample": (max(math.prod(grid_of(q)), math.prod(grid_of(k))), MAX_TOKENS),
+        "elements of bias": (0 if bias is None else bias.numel(), MAX_BIAS_ELEMENTS),
+    }
 
 
-def _check(
-    projections: Sequence[Tensor],
+def _check_shapes(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     cuboids: Cuboids,
     bias: Tensor | None,
     global_scores: Tensor | None,
     global_values: Tensor | None,
-    dropout: float,
 ) -> None:
-    q, k, v = (x for x in projections for _ in range(x.shape[4]))
     q_shape, k_shape, v_shape = ((*x.shape[:4], *x.shape[5:]) for x in (q, k, v))
-    batch, frames, height, width, heads, dim = q_shape
+    batch, frames, height, width, heads, head_size = q_shape
     key_frames = k_shape[1]
-    if min(frames, key_frames, height, width, heads, dim) == 0:
+    if min(frames, key_frames, height, width, heads, head_size) == 0:
         raise ValueError(f"Only the batch may be empty, but q is {q_shape} and k is {k_shape}.")
     if key_frames != frames and cuboids.size[0] is not None:
         raise ValueError(
             f"q has {frames} frames and k has {key_frames}, so cuboids must span time: size[0] must be None."
         )
-    if (global_scores is None) != (global_values is None):
-        raise ValueError("global_scores and global_values go together: pass both or neither.")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
 
-    shapes = [("k", k_shape, (batch, key_frames, height, width, heads, dim)), ("v", v_shape, k_shape)]
+    shapes = [("k", k_shape, (batch, key_frames, height, width, heads, head_size)), ("v", v_shape, k_shape)]
     if bias is not None:
-        queries, keys = (math.prod(cuboids.extent((t, height, width))) for t in (frames, key_frames))
+        queries = math.prod(cuboids.extent(grid_of(q)))
+        keys = math.prod(cuboids.extent((key_frames, height, width)))
         shapes.append(("bias", tuple(bias.shape), (heads, queries, keys)))
     if global_scores is not None and global_values is not None:
-        count = global_scores.shape[-1] if global_scores.ndim else 0
-        shapes.append(("global_scores", tuple(global_scores.shape), (*q_shape[:5], count)))
-        shapes.append(("global_values", tuple(global_values.shape), (batch, count, heads, dim)))
+        global_keys = global_scores.shape[-1] if global_scores.ndim else 0
+        shapes.append(("global_scores", tuple(global_scores.shape), (*q_shape[:5], global_keys)))
+        shapes.append(("global_values", tuple(global_values.shape), (batch, global_keys, heads, head_size)))
     for name, shape, expected in shapes:
         if shape != expected:
             raise ValueError(f"For q of shape {q_shape}, {name} must be {expected}, not {shape}.")
 
-    tensors = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "bias": bias,
-        "global_scores": global_scores,
-        "global_values": global_values,
-    }
-    for name, x in tensors.items():
+
+def _check_types(q: Tensor, **others: Tensor | None) -> None:
+    for name, x in {"q": q, **others}.items():
         if x is None:
             continue
         if x.device != q.device:

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 Grid = tuple[int, int, int]
+
+
+def grid_of(tokens: Tensor) -> Grid:
+    """The (T, H, W) of a tensor (B, T, H, W, ...)."""
+    return tokens.shape[1], tokens.shape[2], tokens.shape[3]
 
 
 class Axis(NamedTuple):
@@ -21,18 +28,22 @@ class Axis(NamedTuple):
 
     @property
     def cuboids(self) -> int:
-        return -(-self.length // self.size)
+        """How many cuboids cover the axis."""
+        return (self.length + self.size - 1) // self.size
 
     @property
     def padded(self) -> int:
+        """The length with its padding."""
         return self.cuboids * self.size
 
     @property
     def cuboid_step(self) -> int:
+        """The distance between the first tokens of neighbouring cuboids."""
         return 1 if self.dilated else self.size
 
     @property
     def token_step(self) -> int:
+        """The distance between neighbouring tokens of one cuboid."""
         return self.cuboids if self.dilated else 1
 
     @property
@@ -66,12 +77,13 @@ class Cuboids:
 
     def axes(self, grid: Grid) -> tuple[Axis, ...]:
         """The cut along T, H and W of that grid."""
-        return tuple(
-            Axis(length, length, 0, False)
-            if size is None or size >= length
-            else Axis(length, size, 0 if dilated else shift, dilated)
-            for length, size, shift, dilated in zip(grid, self.size, self.shift, self.dilated, strict=True)
-        )
+        axes = []
+        for length, size, shift, dilated in zip(grid, self.size, self.shift, self.dilated, strict=True):
+            if size is None or size >= length:
+                axes.append(Axis(length, size=length, shift=0, dilated=False))
+            else:
+                axes.append(Axis(length, size, 0 if dilated else shift, dilated))
+        return tuple(axes)
 
     def extent(self, grid: Grid) -> Grid:
         """A cuboid's size on that grid."""

@@ -2,6 +2,8 @@
 
 BENCHMARKS = (
     "attention",
+    "norms",
+    "count",
     "model",
     "nowcast",
     "forecast",

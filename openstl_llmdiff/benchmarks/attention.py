@@ -1,8 +1,8 @@
 """The attention benchmark: the operator and the whole layer, each checked and then timed beside its peers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import cache, partial
 
@@ -19,37 +19,12 @@ from openstl_llmdiff.benchmarks.attention_peers import (
     scheduled,
 )
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
-from openstl_llmdiff.benchmarks.timing import copy_bandwidth, measure, saved_megabytes
+from openstl_llmdiff.benchmarks.timing import copy_bandwidth
+from openstl_llmdiff.benchmarks.trials import FORWARD, Contender, run_trials, working_dtype
 from openstl_llmdiff.core.errors import ConfigError
 
 PEERS = ("reference", *OPERATOR_PEERS)
 PROJECTIONS = "projections alone"
-FORWARD, TRAINING = "forward", "forward + backward"
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # relative, in the norm of each tensor
-
-
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    call: Callable[[bool], list[Tensor]]  # whether to train, with dropout -> the outputs
-    inputs: Sequence[Tensor]
-    weights: Sequence[Tensor] = ()
-
-    def gradients(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Those of half the outputs' squared norm, which takes no work to differentiate."""
-        leaves = [*self.inputs, *self.weights]
-        return list(torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs]))
-
-    def infer(self) -> list[Tensor]:
-        with torch.no_grad():
-            return self.call(False)
-
-    def train(self) -> list[Tensor]:
-        return self.gradients(self.call(True))
-
-    def evidence(self, step: str) -> list[Tensor]:
-        """Without dropout: the outputs of the forward pass, or the inputs' gradients."""
-        return self.infer() if step == FORWARD else self.gradients(self.call(False))[: len(self.inputs)]
 
 
 @cache
@@ -82,9 +57,12 @@ def run(options: Options) -> Iterator[list[Result]]:
 
 
 def compare(case: Case, batch: int, peers: Sequence[str], options: Options, bandwidth: float) -> list[Result]:
+    """Check and time one case: the operator against its peers, and the layer against the reference.
+
+    `bandwidth` is the device's rate of copying in GB/s, of which the operator's share is reported.
+    """
     device = options.device
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    repeats = options.repeats or (20 if device.type == "cuda" else 2)
+    dtype = working_dtype(device)
     torch.manual_seed(0)
     levels = {}
     if names := [name for name in peers if name != "reference"]:
@@ -95,68 +73,15 @@ def compare(case: Case, batch: int, peers: Sequence[str], options: Options, band
 
     results = []
     for level, (exact, contenders) in levels.items():
-        expected = {step: exact.evidence(step) for step in (FORWARD, TRAINING)}
-        trials = [
-            Trial(contender, step, device)
-            for contender in contenders
-            for step in expected
-            if step == FORWARD or contender.name != PROJECTIONS
-        ]
-        for trial in trials:
-            trial.attempt(partial(trial.check, expected[trial.step], TOLERANCE[dtype]))
-        # On a CPU they take turns, since a call's time depends on what the one before left in the heap.
-        rounds, calls = (1, repeats) if device.type == "cuda" else (repeats, 1)
-        for trial in trials * rounds:
-            trial.attempt(partial(trial.time, calls))
-        for trial in trials:
-            name, groups = trial.contender.name, all_cases().get(case, ())
+        for trial in run_trials(exact, contenders, options):
             if level == "operator" and trial.step == FORWARD and not trial.failure:
-                moved = sum(x.nbytes for x in trial.contender.inputs)
-                moved += expected[FORWARD][0].numel() * dtype.itemsize
+                output_bytes = batch * math.prod(case.grid) * case.width * dtype.itemsize
+                moved = sum(x.nbytes for x in trial.contender.inputs) + output_bytes
                 trial.figures["copy_share"] = moved / trial.figures["ms"] / 1e6 / bandwidth
-            task = f"{level}, {trial.step}, batch {batch}"
             results.append(
-                Result(task, case.name, name, trial.figures, groups, trial.failure, name == PROJECTIONS)
+                trial.result(f"{level}, {trial.step}, batch {batch}", case.name, all_cases().get(case, ()))
             )
     return results
-
-
-class Trial:
-    """The figures of one contender's step so far, or why it has none. Wrong results are not timed."""
-
-    def __init__(self, contender: Contender, step: str, device: torch.device) -> None:
-        self.contender, self.step, self.device = contender, step, device
-        self.figures: dict[str, float] = {}
-        self.failure: str | None = None
-
-    def attempt(self, work: Callable[[], None]) -> None:
-        if self.failure:
-            return
-        try:
-            with scheduled(self.contender.name):
-                work()
-        except Exception as error:  # a peer can refuse a shape in many ways, and the others must go on
-            first_line = str(error).strip().partition("\n")[0]
-            self.figures, self.failure = {}, f"{type(error).__name__}: {first_line}"
-
-    def check(self, expected: list[Tensor], tolerance: float) -> None:
-        # A compiled peer's gradients without dropout would be one more compilation.
-        if self.contender.name == PROJECTIONS or (self.contender.name in COMPILED and self.step == TRAINING):
-            return
-        pairs = zip(self.contender.evidence(self.step), expected, strict=True)
-        error = torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).max().item()
-        if not error <= tolerance:
-            raise ArithmeticError(f"its relative error is {error:.1e}")
-        self.figures["error"] = error
-        if self.contender.weights and self.step == TRAINING:
-            self.figures["saved_mb"] = saved_megabytes(partial(self.contender.call, True))
-
-    def time(self, calls: int) -> None:
-        found = measure(
-            self.contender.infer if self.step == FORWARD else self.contender.train, self.device, calls
-        )
-        if found["ms"] < self.figures.get("ms", math.inf):
-            self.figures |= found
 
 
 def _operators(
@@ -168,7 +93,11 @@ def _operators(
         inputs = {key: x.detach().requires_grad_() for key, x in inputs.items()}
         call = operator(implementation, case, device)
         return Contender(
-            name, lambda training: [call(inputs, case.dropout * training)], list(inputs.values())
+            name,
+            lambda training: [call(inputs, case.dropout if training else 0.0)],
+            list(inputs.values()),
+            compiled=name in COMPILED,
+            context=partial(scheduled, name),
         )
 
     inputs = case.operator_inputs(batch, dtype, device)
@@ -188,14 +117,15 @@ def _layers(
                 layer.train(training)
             with torch.autocast(device.type, torch.bfloat16, enabled=narrow):
                 outputs = layer(*inputs)
-            return [x for x in (outputs if isinstance(outputs, tuple) else [outputs]) if x is not None]
+            return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
         return Contender(name, call, inputs, list(layer.to(device).parameters()))
 
     ours, reference = case.layers()
     narrow = dtype == torch.bfloat16
     contenders = [contender(OURS, ours, narrow), contender("reference", reference, narrow)]
-    floor = contender(PROJECTIONS, _Projections(case.width), narrow, inputs[: 2 if case.memory_frames else 1])
+    token_inputs = inputs if case.memory_frames else inputs[:1]
+    floor = replace(contender(PROJECTIONS, _Projections(case.width), narrow, token_inputs), floor=True)
     return contender("exact", reference, narrow=False), [*contenders, floor]
 
 

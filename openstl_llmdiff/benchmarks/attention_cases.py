@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,34 @@ import torch
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids
-from llmdiff_kernels.cuboids import Grid
+from llmdiff_kernels.cuboids import Grid, grid_of
+from llmdiff_kernels.dropout import drop
 from openstl_llmdiff.benchmarks.reference import reference_module
+from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.engine.config import read_config, shipped_configs
-from openstl_llmdiff.models.attention import CrossAttention, CuboidAttention, SelfAttention, grid_of
+from openstl_llmdiff.models.attention import CrossAttention, CuboidAttention, SelfAttention
 from openstl_llmdiff.models.denoiser import Denoiser
-from openstl_llmdiff.models.earthformer import Earthformer
+from openstl_llmdiff.models.norm import Residual
 from openstl_llmdiff.models.patterns import self_pattern
 from openstl_llmdiff.models.published import from_reference
 from openstl_llmdiff.registry import MODELS
+
+
+class Standalone(nn.Module):
+    """One of our attention layers with the interface of the reference's: it returns only its changes."""
+
+    def __init__(self, layer: CuboidAttention) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, tokens: Tensor, other: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Tokens, and any memory or global vectors -> the change to the tokens, and any to the vectors."""
+        if isinstance(self.layer, CrossAttention):
+            stream, vectors_change = self.layer(Residual(tokens), other), None
+        else:
+            stream, vectors_change = self.layer(Residual(tokens), other)
+        change = drop(stream.change, stream.dropout)
+        return change if vectors_change is None else (change, vectors_change)
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,7 @@ class Case:
 
     @property
     def key_grid(self) -> Grid:
+        """The (T, H, W) of the keys."""
         return self.memory_frames or self.grid[0], self.grid[1], self.grid[2]
 
     @property
@@ -46,7 +67,8 @@ class Case:
             "dilated": any(self.cuboids.dilated),
             f"g{self.global_vectors}": self.global_vectors,
         }
-        return " ".join([grid, f"d{self.width // self.heads}", cuboid, *filter(notes.get, notes)])
+        present = [note for note, applies in notes.items() if applies]
+        return " ".join([grid, f"d{self.width // self.heads}", cuboid, *present])
 
     def layer_inputs(self, batch: int) -> list[Tensor]:
         """The tokens, and then any memory or global vectors."""
@@ -72,6 +94,7 @@ class Case:
         return {**inputs, "bias": torch.randn(self.heads, *slots, dtype=dtype, device=device).float()}
 
     def layer(self) -> CuboidAttention:
+        """Our layer, with new weights."""
         if self.memory_frames:
             # The reference wants a bias table that is longer than both sequences.
             span = (self.grid[0] + self.memory_frames, *self.grid[1:])
@@ -79,7 +102,7 @@ class Case:
         with_globals = self.global_vectors > 0
         return SelfAttention(self.width, self.heads, self.cuboids, self.grid, self.dropout, with_globals)
 
-    def layers(self) -> tuple[CuboidAttention, nn.Module]:
+    def layers(self) -> tuple[Standalone, nn.Module]:
         """Our layer and the reference's, with the same random weights."""
         ours = self.layer()
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # from its use of meshgrid
@@ -88,7 +111,7 @@ class Case:
             for name, weight in reference.named_parameters():
                 weight.add_(torch.randn_like(weight), alpha=0.5 if "bias" in name else 0.02)
         ours.load_state_dict(from_reference(reference.state_dict()))
-        return ours, reference
+        return Standalone(ours), reference
 
     def _reference_layer(self) -> nn.Module:
         layers = reference_module("cuboid_transformer.cuboid_transformer")
@@ -120,9 +143,29 @@ class Case:
 
 def config_cases(*patterns: str) -> dict[Case, str]:
     """Every distinct attention layer of shipped configs such as `sevir/*.py`, with its network's type."""
+    return {
+        case: kind for kind, network, shape in config_networks(*patterns) for case in _traced(network, shape)
+    }
+
+
+def config_networks(*patterns: str) -> Iterator[tuple[str, nn.Module, Shape]]:
+    """Every distinct cuboid network of such configs, on the meta device, with its type and its shape."""
     paths = [path for pattern in patterns for path in sorted(shipped_configs().glob(pattern))]
-    networks = {repr(network): network for path in paths for network in _networks(read_config(path)["model"])}
-    return {case: network["type"] for network in networks.values() for case in _traced(network)}
+    networks = [network for path in paths for network in _networks(read_config(path)["model"])]
+    for settings in {repr(network): network for network in networks}.values():
+        with torch.device("meta"):
+            network = MODELS.build(settings)
+        yield settings["type"], network, Shape(**settings["shape"])
+
+
+def run_on_empty_frames(network: nn.Module, shape: Shape) -> Tensor:
+    """One pass of one of `config_networks`, which computes only shapes."""
+    frame = shape.channels, shape.height, shape.width
+    observed = torch.empty(1, shape.observed, *frame, device="meta")
+    if not isinstance(network, Denoiser):
+        return network(observed)
+    future = torch.empty(1, shape.predicted, *frame, device="meta")
+    return network(future, future, torch.empty(1, device="meta"), network.encode(observed))
 
 
 def other_cases(like: Case) -> list[Case]:
@@ -136,36 +179,29 @@ def other_cases(like: Case) -> list[Case]:
 def _networks(model: dict[str, Any]) -> list[dict[str, Any]]:
     """The settings of a method's cuboid networks, without the LLaMA block, which would need its weights."""
     stage1 = model.get("stage1", model)
-    shape = first = model["shape"]
+    shape = stage1_shape = model["shape"]
     if stage1["type"] == "CorrectedExtrapolation":  # whose network reads the advected frames
-        first = {**shape, "observed": shape["predicted"]}
-    sections = (stage1.get("network", {}), first), (model.get("denoiser", {}), shape)
+        stage1_shape = {**shape, "observed": shape["predicted"]}
+    sections = (stage1.get("network", {}), stage1_shape), (model.get("denoiser", {}), shape)
     return [{**section, "shape": size, "llama": None} for section, size in sections if "levels" in section]
 
 
-def _traced(settings: dict[str, Any]) -> list[Case]:
-    """Runs a network on the meta device, which computes only shapes."""
+def _traced(network: nn.Module, shape: Shape) -> list[Case]:
     cases = []
 
-    def record(layer: CuboidAttention, inputs: tuple[Tensor, ...]) -> None:
-        tokens, other = inputs
-        count = 0 if other is None else other.shape[1]
-        extra = (count, 0) if isinstance(layer, CrossAttention) else (0, count)
-        cases.append(
-            Case(grid_of(tokens), tokens.shape[-1], layer.heads, layer.cuboids, *extra, layer.dropout.p)
-        )
+    def record(layer: CuboidAttention, inputs: tuple[Residual, Tensor | None]) -> None:
+        (tokens, _, _), other = inputs
+        case = Case(grid_of(tokens), tokens.shape[-1], layer.heads, layer.cuboids, dropout=layer.dropout.p)
+        if other is None:
+            cases.append(case)
+        elif isinstance(layer, CrossAttention):
+            cases.append(replace(case, memory_frames=other.shape[1]))
+        else:
+            cases.append(replace(case, global_vectors=other.shape[1]))
 
-    with torch.device("meta"):
-        network: Earthformer | Denoiser = MODELS.build(settings).eval()
     for layer in network.modules():
         if isinstance(layer, CuboidAttention):
             layer.register_forward_pre_hook(record)
-    shape = settings["shape"]
-    frame = (shape.get("channels", 1), shape["height"], shape["width"])
-    observed, future = (torch.empty(1, shape[n], *frame, device="meta") for n in ("observed", "predicted"))
     with torch.no_grad():
-        if isinstance(network, Denoiser):
-            network(future, future, torch.empty(1, device="meta"), network.encode(observed))
-        else:
-            network(observed)
+        run_on_empty_frames(network.eval(), shape)
     return cases

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 
 from llmdiff_kernels import packed_cuboid_attention
-from llmdiff_kernels.plain import from_cuboids, to_cuboids, visible
+from llmdiff_kernels.plain_attention import append_global_values, from_cuboids, to_cuboids, visible
 from openstl_llmdiff.benchmarks.attention_cases import Case
 
 Operator = Callable[[dict[str, Tensor], float], Tensor]
@@ -38,7 +38,7 @@ def scheduled(name: str) -> Iterator[None]:
     if name not in SCHEDULES:
         yield
         return
-    from llmdiff_kernels.fused import plan
+    from llmdiff_kernels.fused.attention import plan
 
     usual = plan.choose_schedule
     try:
@@ -78,20 +78,23 @@ class Reordered:
     """PyTorch's fused attention on a batch of cuboids. The mask is made once, outside the timing."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.query_axes, self.key_axes = case.cuboids.axes(case.grid), case.cuboids.axes(case.key_grid)
+        self.query_axes = case.cuboids.axes(case.grid)
+        self.key_axes = case.cuboids.axes(case.key_grid)
         self.visible = visible(self.query_axes, self.key_axes, device)
 
     def _gather(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """q, k, v and the global logits, each (B * cuboids, heads, slots, ...).
+        """The queries, keys, values and global logits, each (B * cuboids, heads, slots, ...).
 
         Neither peer takes ready logits for further keys, so those keys are zeros and their logits a bias.
         """
         q, k, v = (x for packed in _projections(inputs) for x in packed.unbind(4))
-        q, k, v = to_cuboids(q, self.query_axes), to_cuboids(k, self.key_axes), to_cuboids(v, self.key_axes)
+        q = to_cuboids(q, self.query_axes)
+        k = to_cuboids(k, self.key_axes)
+        v = to_cuboids(v, self.key_axes)
         scores = None
         if "global_scores" in inputs:
-            values = inputs["global_values"].transpose(1, 2)[:, None].expand(-1, v.shape[1], -1, -1, -1)
-            k, v = F.pad(k, (0, 0, 0, values.shape[3])), torch.cat([v, values], 3)
+            v = append_global_values(v, inputs["global_values"])
+            k = F.pad(k, (0, 0, 0, inputs["global_values"].shape[1]))
             scores = to_cuboids(inputs["global_scores"], self.query_axes).flatten(0, 1)
         return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scores
 
@@ -100,6 +103,7 @@ class Reordered:
         return from_cuboids(out.unflatten(0, (-1, cuboids)), self.query_axes)
 
     def sdpa(self, inputs: dict[str, Tensor], dropout: float) -> Tensor:
+        """The operator through `scaled_dot_product_attention`, with the bias and the mask as one tensor."""
         q, k, v, scores = self._gather(inputs)
         mask = inputs["bias"].to(q.dtype)[None]
         if self.visible is not None:

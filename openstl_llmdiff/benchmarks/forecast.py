@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from openstl_llmdiff.benchmarks.contest import SHAPES, chosen, contest, storms
-from openstl_llmdiff.benchmarks.counting import count_work
+from openstl_llmdiff.benchmarks.count import forecast_costs, in_new_process
 from openstl_llmdiff.benchmarks.methods import untrained
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import Call, copy_bandwidth, matrix_rate, measure_wait
@@ -58,8 +58,9 @@ def _beside_ceilings(steps: int, options: Options) -> Result:
     if device.type == "cuda":
         model.forecast(frames, MEMBERS)  # compiles the kernels
     figures = measure_wait(partial(model.forecast, frames, MEMBERS), device, options.repeats or 1)
-    flops, moved = count_work(model, MEMBERS * steps)
+    (cost,) = in_new_process(partial(forecast_costs, "sevir/llmdiff.py", sampling__steps=steps)).values()
     seconds, dtype = figures["ms"] / 1e3, torch.bfloat16 if model.in_bf16 else torch.float32
-    figures["matrix_share"] = flops / 1e9 / seconds / matrix_rate(device, dtype)
-    figures["copy_share"] = moved / 1e9 / seconds / copy_bandwidth(device)
+    figures["matrix_share"] = cost.flops / 1e9 / seconds / matrix_rate(device, dtype)
+    if device.type == "cuda":  # the bytes are counted for the kernels, which a CPU does not run
+        figures["copy_share"] = cost.bytes / 1e9 / seconds / copy_bandwidth(device)
     return Result(f"llmdiff.py, {MEMBERS} members", f"7B, {steps} steps", OURS, figures)

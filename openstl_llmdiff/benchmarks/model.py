@@ -18,18 +18,22 @@ from openstl_llmdiff.models.published import from_reference
 
 SCALES = {"SEVIR": (3, 2, 2), "SEVIR-LR": (1, 2, 2), "240x176": (2, 2, 2)}
 COMPILED = "compiled"
+BF16_TOLERANCE = 5e-2
+FP32_TOLERANCE = 1e-3  # on dry frames, the reference's own GroupNorm puts it 1e-4 from its float64 result
 
 Forward = Callable[[Tensor], Tensor]
 
 
 def run(options: Options) -> Iterator[list[Result]]:
+    """For each case, the results of the forward pass and then those of the training step."""
     for case in chosen(SHAPES, options):
         for batch in options.batches or ((4,) if options.device.type == "cuda" else (1,)):
             yield from _compare(case, batch, options)
 
 
 def _compare(case: str, batch: int, options: Options) -> Iterator[list[Result]]:
-    shape, device, on_gpu = SHAPES[case], options.device, options.device.type == "cuda"
+    shape, device = SHAPES[case], options.device
+    on_gpu = device.type == "cuda"
     stem = Stem(PUBLISHED_STEM.widths, SCALES[case])
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # from its use of meshgrid
         reference = reference_model(shape, stem, PUBLISHED_LEVELS.widths).to(device)
@@ -43,26 +47,28 @@ def _compare(case: str, batch: int, options: Options) -> Iterator[list[Result]]:
         OURS: (ours, ours),
         REFERENCE: (reference, partial(run_reference, reference)),
     }
+    note = f"batch {batch}, {'bf16' if on_gpu else 'fp32'}"
     if COMPILED in (options.peers or ()):
         # Both are compiled, as a user who compiles one would compile the other.
         models = {name: (model, torch.compile(forward)) for name, (model, forward) in models.items()}
         models[COMPILED] = models.pop(REFERENCE)
-    note = f"batch {batch}, {'bf16' if on_gpu else 'fp32'}" + ", compiled" * (COMPILED in models)
+        note += ", compiled"
 
     def forecast(forward: Forward) -> Tensor:
         with torch.no_grad(), precision:
             return forward(observed)
 
-    answers: list[Tensor] = []
+    forecasts: list[Tensor] = []
 
-    def keep(call: Call) -> dict[str, float]:
-        answers.append(torch.as_tensor(call()))
-        # On a CPU, the reference's own GroupNorm puts it 1e-4 from its float64 result on dry frames.
-        require_close(answers[0], answers[-1], 5e-2 if on_gpu else 1e-3, "Our forecast")
+    def check(call: Call) -> dict[str, float]:
+        forecasts.append(torch.as_tensor(call()))
+        require_close(
+            forecasts[0], forecasts[-1], BF16_TOLERANCE if on_gpu else FP32_TOLERANCE, "Our forecast"
+        )
         return {}
 
     calls: dict[str, Call] = {name: partial(forecast, forward) for name, (_, forward) in models.items()}
-    yield contest(f"Earthformer, forward, {note}", case, calls, options, keep)
+    yield contest(f"Earthformer, forward, {note}", case, calls, options, check)
 
     def training_step(model: nn.Module, forward: Forward) -> Call:
         optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)

@@ -39,7 +39,16 @@ def reference_model(
     cross: str = "cross_1x1",
     vectors: int = 8,
 ) -> nn.Module:
-    """The reference with the settings of earthformer_sevir_v1.yaml, and no weight left at 0 or 1."""
+    """The reference with the settings of earthformer_sevir_v1.yaml, and no weight left at 0 or 1.
+
+    Args:
+        shape: The frames in and out.
+        stem: The stages between pixels and tokens.
+        widths: The channels of each level. The reference doubles the first.
+        pattern: The self-attention pattern.
+        cross: The cross-attention pattern.
+        vectors: How many global vectors there are.
+    """
     torch.manual_seed(0)
     model = reference_module("cuboid_transformer.cuboid_transformer").CuboidTransformerModel(
         input_shape=(shape.observed, shape.height, shape.width, shape.channels),

@@ -33,7 +33,7 @@ from openstl_llmdiff.methods.horizon import (
     to_linear,
 )
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models import CuboidAttention
+from openstl_llmdiff.models import set_backend
 from openstl_llmdiff.radar.conversion import observed_codes
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class BaseMethod(nn.Module, ABC):
     It has the steps of mmengine's `BaseModel` without being one, as importing that loads transformers.
 
     Args:
-        attention: The backend of cuboid attention.
+        attention: The backend of cuboid attention and the other kernels.
         precision: "bf16", "fp32", or "auto" for the faster of them on the device.
     """
 
@@ -75,11 +75,11 @@ class BaseMethod(nn.Module, ABC):
     fields: tuple[str, ...] = ("forecast",)
     """The forecasts that `forward` returns for metrics to score."""
     _on_device: Tensor
+    _precision: str
 
     def __init__(self, attention: str = "auto", precision: str = "auto") -> None:
         super().__init__()
         require_choice("model.attention", attention, BACKENDS)
-        require_choice("model.precision", precision, PRECISIONS)
         self.attention = attention
         self.precision = precision
         # It moves with the module, so that a method without weights knows its device too.
@@ -138,6 +138,24 @@ class BaseMethod(nn.Module, ABC):
         return self._on_device.device
 
     @property
+    def precision(self) -> str:
+        """One of `PRECISIONS`, which also holds for any method within this one.
+
+        Setting "fp32" turns off cuDNN's TF32, which rounds a convolution's operands to 10 bits. That holds
+        for the whole process, as the backward pass runs outside any context that a method could open.
+        """
+        return self._precision
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        require_choice("model.precision", precision, PRECISIONS)
+        for method in self.modules():
+            if isinstance(method, BaseMethod):
+                method._precision = precision
+        if precision == "fp32":
+            torch.backends.cudnn.allow_tf32 = False
+
+    @property
     def in_bf16(self) -> bool:
         """Whether the networks run in bf16."""
         if self.precision != "auto":
@@ -172,10 +190,8 @@ class BaseMethod(nn.Module, ABC):
                 self.train()
 
     def _adopt(self, network: nn.Module) -> Any:
-        """Make a network's attention layers use this method's backend."""
-        for layer in network.modules():
-            if isinstance(layer, CuboidAttention):
-                layer.backend = self.attention
+        """Make a network's layers use this method's backend."""
+        set_backend(network, self.attention)
         return network
 
     def compile_networks(self) -> None:
@@ -234,7 +250,7 @@ class Method(BaseMethod):
     Args:
         shape: The frames in and out, and the size of a tile: the fields of `Shape`.
         scale: What the codes stand for: the fields of `Scale`.
-        attention: The backend of cuboid attention.
+        attention: The backend of cuboid attention and the other kernels.
         precision: "bf16", "fp32" or "auto".
     """
 

@@ -9,34 +9,23 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 
 from llmdiff_kernels import Cuboids, packed_cuboid_attention
-from llmdiff_kernels.cuboids import Grid
-from llmdiff_kernels.plain import drop
+from llmdiff_kernels.cuboids import Grid, grid_of
+from llmdiff_kernels.dropout import drop
+from openstl_llmdiff.models.norm import HasKernel, Residual, ResidualNorm
 
-
-def grid_of(tokens: Tensor) -> Grid:
-    return tokens.shape[1], tokens.shape[2], tokens.shape[3]
-
-
-def _cast_once(x: Tensor) -> Tensor:
-    """Under autocast, each product that reads `x` would otherwise make and keep its own narrow copy."""
-    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
-
-
-@cache
-def _offset_rows(span: Grid, queries: Grid, keys: Grid, device: torch.device) -> Tensor:
-    """The bias table's row for each pair of tokens in a cuboid: (Nq, Nk)."""
-    with torch.inference_mode(False):  # the cached result must also serve training
-        q, k = (torch.cartesian_prod(*(torch.arange(n, device=device) for n in e)) for e in (queries, keys))
-        t, h, w = (q[:, None, axis] - k[None, :, axis] + span[axis] - 1 for axis in range(3))
-        return (t * (2 * span[1] - 1) + h) * (2 * span[2] - 1) + w
+EMBEDDING_STD = 0.02  # the reference's initial size of trained tables and vectors
 
 
 class Dropout(nn.Dropout):
-    """With the attention operator's masks, which a CPU draws several times faster."""
+    """Dropout with the kernels package's masks, which a CPU draws several times faster."""
+
+    @property
+    def share(self) -> float:
+        """The share to drop now: none outside training."""
+        return self.p if self.training else 0.0
 
     def forward(self, input: Tensor) -> Tensor:
+        """Drop that share of a tensor's elements, and scale up the others."""
         return drop(input, self.p) if self.training else input
 
 
@@ -46,12 +35,26 @@ class RelativeBias(nn.Module):
     def __init__(self, span: Grid, heads: int) -> None:
         super().__init__()
         self.span = span
-        self.table = nn.Parameter(0.02 * torch.randn(math.prod(2 * side - 1 for side in span), heads))
+        offsets = math.prod(2 * side - 1 for side in span)
+        self.table = nn.Parameter(EMBEDDING_STD * torch.randn(offsets, heads))
 
     def forward(self, queries: Grid, keys: Grid) -> Tensor:
         """The extents of the query and key cuboids -> (heads, Nq, Nk)."""
-        rows = _offset_rows(self.span, queries, keys, self.table.device)
+        rows = _table_rows(self.span, queries, keys, self.table.device)
         return rearrange(F.embedding(rows, self.table), "q k heads -> heads q k")
+
+
+@cache
+def _table_rows(span: Grid, queries: Grid, keys: Grid, device: torch.device) -> Tensor:
+    """The bias table's row for each pair of tokens in a cuboid: (Nq, Nk)."""
+
+    def positions(extent: Grid) -> Tensor:
+        return torch.cartesian_prod(*[torch.arange(length, device=device) for length in extent])
+
+    with torch.inference_mode(False):  # the cached result must also serve training
+        offsets = positions(queries)[:, None] - positions(keys)
+        t, h, w = (offsets[..., axis] + span[axis] - 1 for axis in range(3))
+        return (t * (2 * span[1] - 1) + h) * (2 * span[2] - 1) + w
 
 
 class GlobalAttention(nn.Module):
@@ -75,45 +78,66 @@ class GlobalAttention(nn.Module):
         self.out = nn.Linear(width, width)
         self.dropout = Dropout(dropout)
 
-    def _by_head(self, projection: nn.Linear) -> Tensor:
-        return projection.weight.unflatten(0, (self.heads, -1))
-
     def forward(self, tokens: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Normalised tokens and the global vectors -> what each side gives the other.
+        """Compute what each side gives the other.
 
-        These are the tokens' logits for the global keys (B, T, H, W, heads, G), the values that go
-        with them (B, G, heads, D), and the change to the global vectors (B, G, C).
+        Args:
+            tokens: (B, T, H, W, C), normalised.
+            vectors: (B, G, C).
+
+        Returns:
+            The tokens' logits for the global keys (B, T, H, W, heads, G), the values that go with them
+            (B, G, heads, D), and the change to the global vectors (B, G, C).
         """
         vectors = self.norm(vectors)
         # Products with the tokens go frame by frame. As one product a sample, their sums over all tokens,
         # forward or backward, would have so few outputs that most of a GPU stayed idle.
         frames = tokens.flatten(2, 3)
         keys, values = self.kv_for_tokens(vectors).unflatten(-1, (2, self.heads, -1)).unbind(2)
-        keys = einsum(keys * self.scale, self._by_head(self.token_q), "b g h d, h d c -> b h g c")
-        scores = (frames @ keys.flatten(1, 2).mT[:, None]).view(*tokens.shape[:4], self.heads, -1)
+        scores = frames @ self._fold(keys, self.token_q).mT
+        return scores.view(*tokens.shape[:4], self.heads, -1), values, self._change(frames, vectors)
 
+    def _change(self, frames: Tensor, vectors: Tensor) -> Tensor:
+        """The vectors attend to all tokens (B, T, N, C) and to each other, in one softmax."""
         queries = self.q_for_tokens(vectors).unflatten(-1, (self.heads, -1))
-        queries = einsum(queries * self.scale, self._by_head(self.token_k), "b g h d, h d c -> b h g c")
+        token_logits = rearrange(self._fold(queries, self.token_k) @ frames.mT, "b t q n -> b q (t n)")
         q, k, v = rearrange(self.qkv(vectors), "b g (n h d) -> n b h g d", n=3, h=self.heads)
-        by_frame = queries.flatten(1, 2)[:, None] @ frames.mT
-        logits = [rearrange(by_frame, "b t q n -> b q (t n)"), (q * self.scale @ k.mT).flatten(1, 2)]
-        weights = self.dropout(torch.cat(logits, dim=-1).softmax(dim=-1))
-        on_tokens, on_vectors = weights.split([part.shape[-1] for part in logits], dim=-1)
-        on_frames = rearrange(on_tokens, "b q (t n) -> b t q n", t=frames.shape[1])
-        pooled = (on_frames @ frames).sum(1).unflatten(1, (self.heads, -1))
-        update = pooled @ self._by_head(self.token_v).mT + on_vectors.unflatten(1, (self.heads, -1)) @ v
-        return scores, values, self.dropout(self.out(rearrange(update, "b h g d -> b g (h d)")))
+        vector_logits = (q * self.scale @ k.mT).flatten(1, 2)
+
+        weights = self.dropout(torch.cat([token_logits, vector_logits], dim=-1).softmax(dim=-1))
+        token_weights, vector_weights = weights.split([token_logits.shape[-1], vector_logits.shape[-1]], -1)
+        token_weights = rearrange(token_weights, "b q (t n) -> b t q n", t=frames.shape[1])
+        pooled_tokens = (token_weights @ frames).sum(1).unflatten(1, (self.heads, -1))
+        from_tokens = pooled_tokens @ self._by_head(self.token_v).mT
+        from_vectors = vector_weights.unflatten(1, (self.heads, -1)) @ v
+        attended = rearrange(from_tokens + from_vectors, "b h g d -> b g (h d)")
+        return self.dropout(self.out(attended))
+
+    def _fold(self, vectors: Tensor, projection: nn.Linear) -> Tensor:
+        """(B, G, heads, D) -> (B, 1, heads G, C), whose products with unprojected tokens are the logits."""
+        folded = einsum(vectors * self.scale, self._by_head(projection), "b g h d, h d c -> b h g c")
+        return folded.flatten(1, 2)[:, None]
+
+    def _by_head(self, projection: nn.Linear) -> Tensor:
+        return projection.weight.unflatten(0, (self.heads, -1))
 
 
-class CuboidAttention(nn.Module):
-    """What self- and cross-attention share. `grid` is the largest grid that the bias table serves."""
+class CuboidAttention(nn.Module, HasKernel):
+    """What self- and cross-attention share.
+
+    Args:
+        width: The channels of a token.
+        heads: How many heads share them.
+        cuboids: Which tokens attend to each other.
+        grid: The largest (T, H, W) that the bias table serves.
+        dropout: The share of attention weights, and of the output, to drop in training.
+    """
 
     def __init__(self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float) -> None:
         super().__init__()
         self.heads = heads
         self.cuboids = cuboids
-        self.backend = "auto"
-        self.norm = nn.LayerNorm(width)
+        self.norm = ResidualNorm(width)
         self.bias = RelativeBias(cuboids.extent(grid), heads)
         self.out = nn.Linear(width, width)
         self.dropout = Dropout(dropout)
@@ -122,20 +146,24 @@ class CuboidAttention(nn.Module):
         self, projections: list[Tensor], scores: Tensor | None = None, values: Tensor | None = None
     ) -> Tensor:
         """`projections` hold the queries, keys and values, in this order along their channels."""
-        head = (self.heads, self.out.in_features // self.heads)
+        head_size = self.out.in_features // self.heads
+        query_extent = self.cuboids.extent(grid_of(projections[0]))
+        key_extent = self.cuboids.extent(grid_of(projections[-1]))
         attended = packed_cuboid_attention(
-            [x.unflatten(-1, (-1, *head)) for x in projections],
+            [x.unflatten(-1, (-1, self.heads, head_size)) for x in projections],
             self.cuboids,
-            bias=self.bias(*(self.cuboids.extent(grid_of(projections[end])) for end in (0, -1))),
+            bias=self.bias(query_extent, key_extent),
             global_scores=scores,
             global_values=values,
-            dropout=self.dropout.p if self.training else 0.0,
+            dropout=self.dropout.share,
             backend=self.backend,
         )
-        return self.dropout(self.out(attended.flatten(-2)))
+        return self.out(attended.flatten(-2))
 
 
 class SelfAttention(CuboidAttention):
+    """Attention within each cuboid and, `with_globals`, between all tokens and the global vectors."""
+
     def __init__(
         self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float, with_globals: bool = False
     ) -> None:
@@ -143,22 +171,26 @@ class SelfAttention(CuboidAttention):
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.globals = GlobalAttention(width, heads, dropout) if with_globals else None
 
-    def forward(self, tokens: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The changes to the tokens and to the global vectors."""
-        tokens = self.norm(tokens)
-        if self.globals is None:
-            return self._attend([self.qkv(tokens)]), None
-        tokens = _cast_once(tokens)
-        scores, values, update = self.globals(tokens, vectors)
-        return self._attend([self.qkv(tokens)], scores, values), update
+    def forward(self, stream: Residual, vectors: Tensor | None = None) -> tuple[Residual, Tensor | None]:
+        """The stream after this layer, and the change to the global vectors if there are any."""
+        tokens, normalised = self.norm(stream)
+        scores = values = vectors_change = None
+        if self.globals is not None:
+            scores, values, vectors_change = self.globals(normalised, vectors)
+        change = self._attend([self.qkv(normalised)], scores, values)
+        return Residual(tokens, change, self.dropout.share), vectors_change
 
 
 class CrossAttention(CuboidAttention):
+    """Attention from the tokens of each cuboid to those of a memory at the same positions."""
+
     def __init__(self, width: int, heads: int, cuboids: Cuboids, grid: Grid, dropout: float) -> None:
         super().__init__(width, heads, cuboids, grid, dropout)
         self.q = nn.Linear(width, width, bias=False)
         self.kv = nn.Linear(width, 2 * width, bias=False)
 
-    def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
-        """The change to the tokens from a memory (B, T', H, W, C) on the same grid."""
-        return self._attend([self.q(self.norm(tokens)), self.kv(memory)])
+    def forward(self, stream: Residual, memory: Tensor) -> Residual:
+        """The stream after it has read a memory (B, T', H, W, C)."""
+        tokens, normalised = self.norm(stream)
+        change = self._attend([self.q(normalised), self.kv(memory)])
+        return Residual(tokens, change, self.dropout.share)

@@ -6,16 +6,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from llmdiff_kernels import linear_gelu
 from llmdiff_kernels.cuboids import Grid
 from openstl_llmdiff.core.checks import require_count, require_share
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.models.attention import CrossAttention, Dropout, SelfAttention
+from openstl_llmdiff.models.attention import EMBEDDING_STD, CrossAttention, Dropout, SelfAttention
+from openstl_llmdiff.models.norm import HasKernel, Residual, ResidualNorm
 from openstl_llmdiff.models.patterns import cross_pattern, self_pattern
+
+# Frames start further apart than rows and columns: nothing else tells attention which one is the latest.
+FRAME_EMBEDDING_STD = 0.2
 
 
 @dataclass(frozen=True)
 class Levels:
-    """The transformer's levels, finest first. Each has half the height and width of the one before."""
+    """The transformer's levels, finest first. Each has half the height and width of the one before.
+
+    Attributes:
+        widths: The channels of a token at each level.
+        feed_forward: The hidden channels of each level's feed-forward layers.
+        heads: The attention heads of every layer.
+        dropout: The share of activations and attention weights to drop in training.
+        pattern: The cuboids of self-attention, as `self_pattern` names them.
+        cross_pattern: Those of cross-attention, as `cross_pattern` names them.
+    """
 
     widths: Sequence[int]
     feed_forward: Sequence[int]
@@ -42,28 +56,38 @@ class PositionEmbedding(nn.Module):
 
     def __init__(self, grid: Grid, width: int) -> None:
         super().__init__()
-        # Frames start further apart than places: nothing else tells attention which one is the latest.
-        self.frames = nn.Parameter(0.2 * torch.randn(grid[0], width))
-        self.rows, self.columns = (nn.Parameter(0.02 * torch.randn(n, width)) for n in grid[1:])
+        frames, rows, columns = grid
+        self.frames = nn.Parameter(FRAME_EMBEDDING_STD * torch.randn(frames, width))
+        self.rows = nn.Parameter(EMBEDDING_STD * torch.randn(rows, width))
+        self.columns = nn.Parameter(EMBEDDING_STD * torch.randn(columns, width))
 
     def table(self) -> Tensor:
+        """The sum of the three for each token: (T, H, W, C)."""
         return self.frames[:, None, None] + self.rows[:, None] + self.columns
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return tokens + self.table()
+        """(B, T, H, W, C), in the same type: under autocast the residual stream stays narrow."""
+        return tokens + self.table().to(tokens.dtype)
 
 
-class FeedForward(nn.Module):
+class FeedForward(nn.Module, HasKernel):
+    """A transformer's MLP, from `width` channels through `hidden` and back."""
+
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm = ResidualNorm(width)
         self.expand = nn.Linear(width, hidden)
         self.reduce = nn.Linear(hidden, width)
         self.dropout = Dropout(dropout)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.dropout(nn.functional.gelu(self.expand(self.norm(tokens))))
-        return tokens + self.dropout(self.reduce(hidden))
+    def forward(self, stream: Residual) -> Residual:
+        """The stream after this layer."""
+        tokens, normalised = self.norm(stream)
+        dropout = self.dropout.share
+        hidden = linear_gelu(
+            normalised, self.expand.weight, self.expand.bias, dropout=dropout, backend=self.backend
+        )
+        return Residual(tokens, self.reduce(hidden), dropout)
 
 
 def _feed_forwards(levels: Levels, level: int, count: int) -> nn.ModuleList:
@@ -82,13 +106,15 @@ class SelfBlock(nn.Module):
         )
         self.feed_forward = _feed_forwards(levels, level, len(self.attention))
 
-    def forward(self, tokens: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, tokens: Tensor, vectors: Tensor | None = None) -> tuple[Residual, Tensor | None]:
+        """Tokens (B, T, H, W, C) and any global vectors (B, G, C) -> both after this block."""
+        stream = Residual(tokens)
         for attention, feed_forward in zip(self.attention, self.feed_forward, strict=True):
-            change, update = attention(tokens, vectors)
-            tokens = feed_forward(tokens + change)
+            stream, vectors_change = attention(stream, vectors)
+            stream = feed_forward(stream)
             if vectors is not None:
-                vectors = vectors + update
-        return tokens, vectors
+                vectors = vectors + vectors_change
+        return stream, vectors
 
 
 class CrossBlock(nn.Module):
@@ -102,7 +128,8 @@ class CrossBlock(nn.Module):
         )
         self.feed_forward = _feed_forwards(levels, level, len(self.attention))
 
-    def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
+    def forward(self, stream: Residual, memory: Tensor) -> Tensor:
+        """The tokens (B, T, H, W, C) after they have read a memory (B, T', H, W, C)."""
         for attention, feed_forward in zip(self.attention, self.feed_forward, strict=True):
-            tokens = feed_forward(tokens + attention(tokens, memory))
-        return tokens
+            stream = feed_forward(attention(stream, memory))
+        return stream.total()

@@ -15,10 +15,19 @@ from torch.func import functional_call
 
 from openstl_llmdiff.core.errors import CheckpointError
 
+RMS_EPSILON = 1e-6  # LLaMA's own
+
 
 @dataclass(frozen=True)
 class LlamaLayer:
-    """A decoder layer as read from a checkpoint: where it came from, its sizes and its bf16 weights."""
+    """A decoder layer as read from a checkpoint.
+
+    Attributes:
+        source: The checkpoint's name on the hub, or its folder.
+        index: The layer's number there, from 0.
+        settings: The arguments of `LlamaConfig` that size the layer.
+        weights: Its tensors by name, in bf16.
+    """
 
     source: str
     index: int
@@ -46,7 +55,7 @@ class LlamaLayer:
 
 
 class FrozenLlama(nn.Module):
-    """(B, N, width) -> (B, N, width), with no causal mask and no rotary embedding.
+    """A LLaMA decoder layer with no causal mask and no rotary embedding.
 
     The weights stay in bf16, get no gradient, and are no part of a state dict.
     """
@@ -72,6 +81,7 @@ class FrozenLlama(nn.Module):
         self.register_load_state_dict_pre_hook(_keep_weights)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """(B, N, width) -> (B, N, width)."""
         # The arithmetic follows the tokens: bf16 under autocast, and otherwise the same weights widened,
         # since a CPU without bf16 instructions multiplies them several times slower than float32.
         weights = {name: weight.to(tokens.dtype) for name, weight in self.layer.named_parameters()}
@@ -99,6 +109,8 @@ class LlamaBlock(nn.Module):
         self.after = nn.Linear(self.frozen.width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """(B, T, H, W, C) -> the same shape."""
         hidden = self.frozen(self.before(tokens.flatten(1, 3)))
         # A decoder layer's output can be a hundred times its input.
-        return self.after(F.rms_norm(hidden, hidden.shape[-1:], eps=1e-6)).view_as(tokens)
+        hidden = F.rms_norm(hidden, hidden.shape[-1:], eps=RMS_EPSILON)
+        return self.after(hidden).view_as(tokens)

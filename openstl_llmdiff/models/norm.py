@@ -1,57 +1,102 @@
-"""GroupNorm that stays exact on large channels-last images."""
+"""The normalisation layers. Each also takes the steps around it, so that one kernel can do them all."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-MOST_PIXELS = 64 * 64
+from llmdiff_kernels import add_layer_norm, group_norm_leaky_relu, resolve_backend
+from llmdiff_kernels.dropout import drop
+
+CHANNELS_PER_GROUP = 4
+
+Convolution = Callable[[Tensor, Tensor | None], Tensor]
+"""Images (N, C, H, W), and the bias to add or None -> images."""
 
 
-class GroupNorm(nn.GroupNorm):
-    """Groups of four channels.
+class HasKernel:
+    """Marks a layer that calls `llmdiff_kernels`, with the `backend` that it asks for."""
 
-    For channels-last images, PyTorch's CPU kernel adds the pixels up one by one in float32. On a mostly dry
-    frame of 384 x 384, whose roundings all fall the same way, its result is off by 1e-3.
+    backend = "auto"
+
+
+def set_backend(network: nn.Module, backend: str) -> None:
+    """Make all layers of a network use one of `llmdiff_kernels.BACKENDS`."""
+    for layer in network.modules():
+        if isinstance(layer, HasKernel):
+            layer.backend = backend
+
+
+class Residual(NamedTuple):
+    """The residual stream between two transformer layers: `tokens + dropout(change)`.
+
+    The sum is left to the next layer's norm, which reads both terms anyway.
+
+    Attributes:
+        tokens: (B, T, H, W, C).
+        change: The last layer's output, shaped like `tokens`, or None.
+        dropout: The share of `change` to drop.
     """
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width // 4, width)
+    tokens: Tensor
+    change: Tensor | None = None
+    dropout: float = 0.0
 
-    def forward(self, input: Tensor) -> Tensor:
-        large = input.is_cpu and input.shape[2] * input.shape[3] > MOST_PIXELS
-        if large and input.is_contiguous(memory_format=torch.channels_last):
-            return _ByRows.apply(input, self.weight, self.bias, self.num_groups, self.eps)
-        return super().forward(input)
+    def total(self) -> Tensor:
+        """The sum, for a reader that is no transformer layer."""
+        return self.tokens if self.change is None else self.tokens + drop(self.change, self.dropout)
 
 
-class _ByRows(torch.autograd.Function):
-    """Sums down each column first, and the columns in float64. The backward pass is PyTorch's."""
+class ResidualNorm(nn.LayerNorm, HasKernel):
+    """The LayerNorm at the start of a transformer layer."""
 
-    @staticmethod
-    def forward(ctx: Any, images: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
-        pixels = images.permute(0, 2, 3, 1).to(weight.dtype)
-        mean, square = (
-            x.mean(1).double().mean(1).unflatten(1, (groups, -1)).mean(2) for x in (pixels, pixels.square())
+    def forward(self, stream: Residual) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The stream's total and its LayerNorm, each (B, T, H, W, C)."""
+        tokens, change, dropout = stream
+        return add_layer_norm(
+            tokens, change, self.weight, self.bias, dropout=dropout, eps=self.eps, backend=self.backend
         )
-        inverse = ((square - mean.square()).clamp(min=0) + eps).rsqrt()
-        scale = inverse[..., None] * weight.view(groups, -1)
-        shift = bias.view(groups, -1) - mean[..., None] * scale
-        scale, shift = (
-            x.flatten(1).to(pixels)[:, None, None].repeat(1, 1, pixels.shape[2], 1) for x in (scale, shift)
-        )
-        ctx.save_for_backward(images, mean.to(weight), inverse.to(weight), weight)
-        output = torch.empty_like(images)
-        torch.addcmul(shift, pixels, scale, out=output.permute(0, 2, 3, 1))
-        return output
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        images, mean, inverse, weight = ctx.saved_tensors
-        count, channels, height, width = images.shape
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-        sizes = count, channels, height * width, mean.shape[1]
-        gradients = torch.ops.aten.native_group_norm_backward(
-            gradient, images, mean, inverse, weight, *sizes, [True] * 3
+
+class ConvNorm(nn.GroupNorm, HasKernel):
+    """The GroupNorm and LeakyReLU that follow a convolution.
+
+    Args:
+        width: The convolution's output channels.
+        leak: The LeakyReLU's slope below zero.
+    """
+
+    def __init__(self, width: int, leak: float) -> None:
+        super().__init__(width // CHANNELS_PER_GROUP, width)
+        self.leak = leak
+
+    def forward(  # type: ignore[override]
+        self,
+        images: Tensor,
+        convolve: Convolution,
+        conv_bias: Tensor | None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+    ) -> Tensor:
+        """Convolve images (N, C, H, W), normalise them, modulate them if asked to, and activate them.
+
+        Args:
+            images: The convolution's input.
+            convolve: The convolution.
+            conv_bias: Its bias. cuDNN would add it in a pass of its own, so the kernel takes that over.
+            scale: (N, width): a factor for each image and channel after the norm.
+            shift: (N, width): an offset that goes with it.
+        """
+        fused = resolve_backend(self.backend, images.device) == "triton"
+        return group_norm_leaky_relu(
+            convolve(images, None if fused else conv_bias),
+            self.num_groups,
+            self.weight,
+            self.bias,
+            negative_slope=self.leak,
+            input_bias=conv_bias if fused else None,
+            scale=scale,
+            shift=shift,
+            eps=self.eps,
+            backend=self.backend,
         )
-        return *gradients, None, None

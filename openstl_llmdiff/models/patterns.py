@@ -16,7 +16,8 @@ def self_pattern(name: str, height: int, width: int) -> list[Cuboids]:
     if name == "divided_st":
         return [_TIME, _SPACE]
     if match := re.fullmatch(r"video_swin_([1-9]\d*)x([1-9]\d*)", name):
-        frames, side = int(match[1]), min(int(match[2]), height, width)
+        frames = int(match[1])
+        side = min(int(match[2]), height, width)
         size = (frames, side, side)
         return [Cuboids(size), Cuboids(size, shift=(frames // 2, side // 2, side // 2))]
     if match := re.fullmatch(r"spatial_lg_([1-9]\d*)", name):

@@ -3,6 +3,8 @@
 Images are (B, C, H, W), and tokens (B, H, W, C).
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,24 +15,32 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.models.attention import RelativeBias
 from openstl_llmdiff.models.blocks import FeedForward
+from openstl_llmdiff.models.norm import Residual
 from openstl_llmdiff.models.stacked import Stacking, conv_pair
 
-SCALES = (4, 2, 2, 2)
+SCALES = (4, 2, 2, 2)  # by how much each level shrinks the one before
+FEED_FORWARD_RATIO = 4
+GATE_REDUCTION = 16
+# The published model has two forms of the channel gate. Each narrows its MLP only if this much is left.
+MIN_SHARED_GATE_WIDTH = 1
+MIN_SEPARATE_GATE_WIDTH = 10
 
 
 class ChannelGate(nn.Module):
-    """Scales each channel of an image by what all channels' means and maxima say."""
+    """Scales each channel by what all channels' means and maxima say, in one `shared` MLP or two."""
 
     def __init__(self, width: int, shared: bool) -> None:
         super().__init__()
-        # The published model has two forms of this gate, which differ in when they narrow the MLP.
-        hidden = width // 16 if width // 16 >= (1 if shared else 10) else width
+        narrowed = width // GATE_REDUCTION
+        narrowest = MIN_SHARED_GATE_WIDTH if shared else MIN_SEPARATE_GATE_WIDTH
+        hidden = narrowed if narrowed >= narrowest else width
         self.mlps = nn.ModuleList(
             nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
             for _ in range(1 if shared else 2)
         )
 
     def forward(self, image: Tensor) -> Tensor:
+        """(B, C, H, W) -> the same shape."""
         logits = self.mlps[0](image.mean((2, 3))) + self.mlps[-1](image.amax((2, 3)))
         return image * logits.sigmoid()[..., None, None]
 
@@ -43,7 +53,9 @@ class PixelGate(nn.Module):
         self.logits = nn.Sequential(nn.Conv2d(2, 1, 3, padding=1, bias=False), nn.BatchNorm2d(1))
 
     def forward(self, image: Tensor) -> Tensor:
-        return image * self.logits(torch.stack([image.mean(1), image.amax(1)], dim=1)).sigmoid()
+        """(B, C, H, W) -> the same shape."""
+        summary = torch.stack([image.mean(1), image.amax(1)], dim=1)
+        return image * self.logits(summary).sigmoid()
 
 
 class WindowBlock(nn.Module):
@@ -63,26 +75,29 @@ class WindowBlock(nn.Module):
         self.feed_forward = FeedForward(width, hidden, dropout=0.0)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """(B, H, W, C) -> the same shape."""
         qkv = self.qkv(self.norm(tokens))[:, None].unflatten(-1, (3, self.heads, -1))
         extent = self.windows.extent((1, tokens.shape[1], tokens.shape[2]))
         bias = self.bias(extent, extent).expand(self.heads, -1, -1)
         # The kernel is made for cuboids of a few dozen tokens, and a window on SEVIR has 144.
         attended = packed_cuboid_attention([qkv], self.windows, bias=bias, backend="torch")
         change = self.out(attended[:, 0].flatten(-2))
-        return self.feed_forward(tokens + self.gate(change.movedim(-1, 1)).movedim(1, -1))
+        gated = self.gate(change.movedim(-1, 1)).movedim(1, -1)
+        return self.feed_forward(Residual(tokens, gated)).total()
 
 
 class Stage(nn.Module):
-    """Window attention and gated convolutions side by side, blended by a gate for each."""
+    """Window attention beside gated convolutions on images of `size` (C, H, W), blended by two gates."""
 
     def __init__(
         self, size: tuple[int, int, int], hidden: int, heads: int, head_width: int, window: int
     ) -> None:
         super().__init__()
         width = size[0]
-        cuts = [Cuboids((1, window, window), shift=(0, shift, shift)) for shift in (0, window // 2)]
+        shifts = [(0, 0, 0), (0, window // 2, window // 2)]
+        windows = [Cuboids((1, window, window), shift) for shift in shifts]
         self.windows = nn.Sequential(
-            *(WindowBlock(width, hidden, heads, head_width, c, window) for c in cuts)
+            *(WindowBlock(width, hidden, heads, head_width, cuboids, window) for cuboids in windows)
         )
         self.local = nn.Sequential(conv_pair(width, width), ChannelGate(width, shared=True), PixelGate())
         self.blend = nn.Sequential(
@@ -90,15 +105,22 @@ class Stage(nn.Module):
         )
 
     def forward(self, image: Tensor) -> Tensor:
-        wide, local = self.windows(image.movedim(1, -1)).movedim(-1, 1), self.local(image)
-        of_wide, of_local = self.blend(torch.cat([wide, local], dim=1)).sigmoid().chunk(2, dim=1)
-        return of_wide * wide + of_local * local
+        """(B, C, H, W) -> the same shape."""
+        attended = self.windows(image.movedim(1, -1)).movedim(-1, 1)
+        convolved = self.local(image)
+        gates = self.blend(torch.cat([attended, convolved], dim=1)).sigmoid()
+        attended_gate, convolved_gate = gates.chunk(2, dim=1)
+        return attended_gate * attended + convolved_gate * convolved
 
 
 class Rainformer(nn.Module):
-    """(B, observed, C, H, W) -> (B, predicted, C, H, W). The defaults are the published model's.
+    """Four levels down and four up. The defaults are the published model's.
 
-    `width` and `heads` are those of the finest of four levels, and double from each to the next.
+    Args:
+        shape: The frames in and out.
+        width: The channels of the finest level. They double from each level to the next.
+        heads: The attention heads of the finest level, which double likewise.
+        window: The side of an attention window, in tokens.
     """
 
     def __init__(self, shape: Shape, width: int = 96, heads: int = 3, window: int = 9) -> None:
@@ -107,25 +129,27 @@ class Rainformer(nn.Module):
             require_count(f"network.{name}", value)
         if width % 8 or width % heads:
             raise ConfigError(f"network.width must be a multiple of 8 and of {heads} heads, not {width}.")
-        self.stacking = frame = Stacking(shape, stride=32)
+        self.stacking = frame = Stacking(shape, stride=math.prod(SCALES))
 
-        def stage(channels: int, stride: int, hidden: int, level: int) -> Stage:
+        def stage(channels: int, stride: int, hidden_base: int, level: int) -> Stage:
             size = (channels, frame.height // stride, frame.width // stride)
-            return Stage(size, hidden, heads * 2**level, width // heads, window)
+            return Stage(size, FEED_FORWARD_RATIO * hidden_base, heads * 2**level, width // heads, window)
 
         widths = [width * 2**level for level in range(len(SCALES))]
         self.merges, self.down, self.expands, self.up = (nn.ModuleList() for _ in range(4))
-        for level, (scale, ours) in enumerate(zip(SCALES, widths, strict=True)):
-            stride = 4 * 2**level
-            self.merges.append(nn.Conv2d((ours // 2 if level else frame.inputs) * scale**2, ours, 1))
-            self.down.append(stage(ours, stride, 4 * ours, level))
+        for level, (scale, level_width) in enumerate(zip(SCALES, widths, strict=True)):
+            stride = math.prod(SCALES[: level + 1])
+            entering = widths[level - 1] if level else frame.inputs
+            self.merges.append(nn.Conv2d(entering * scale**2, level_width, 1))
+            self.down.append(stage(level_width, stride, level_width, level))
             # On the way up a level has twice its width, half of it from the skip. The coarsest has no skip.
-            arriving = ours if ours == widths[-1] else 2 * ours
-            leaving = ours // 2 if level else frame.outputs
+            arriving = level_width if level_width == widths[-1] else 2 * level_width
+            leaving = widths[level - 1] if level else frame.outputs
             self.expands.append(nn.Conv2d(arriving // scale**2, leaving, 1))
-            self.up.append(stage(ours if level else leaving, stride // scale, 4 * leaving, level))
+            self.up.append(stage(level_width if level else leaving, stride // scale, leaving, level))
 
     def forward(self, observed: Tensor) -> Tensor:
+        """(B, observed, C, H, W) -> (B, predicted, C, H, W)."""
         image = self.stacking.enter(observed)
         skips = []
         for scale, merge, stage in zip(SCALES, self.merges, self.down, strict=True):

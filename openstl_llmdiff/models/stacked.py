@@ -1,5 +1,7 @@
 """What networks share that take a sequence as one image, with its frames as channels."""
 
+import math
+
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
@@ -12,8 +14,10 @@ class Stacking:
 
     def __init__(self, shape: Shape, stride: int) -> None:
         self.shape = shape
-        self.inputs, self.outputs = shape.observed * shape.channels, shape.predicted * shape.channels
-        self.height, self.width = (side + -side % stride for side in (shape.height, shape.width))
+        self.inputs = shape.observed * shape.channels
+        self.outputs = shape.predicted * shape.channels
+        self.height = math.ceil(shape.height / stride) * stride
+        self.width = math.ceil(shape.width / stride) * stride
 
     def enter(self, frames: Tensor) -> Tensor:
         """(B, T, C, H, W) -> padded (B, T C, H, W)."""
@@ -27,10 +31,12 @@ class Stacking:
 
 
 def activation(width: int) -> list[nn.Module]:
+    """BatchNorm and ReLU for `width` channels."""
     return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
 
 
 def conv_pair(inputs: int, width: int) -> nn.Sequential:
     """Twice a 3 x 3 convolution, BatchNorm and ReLU."""
-    first, second = (nn.Conv2d(channels, width, 3, padding=1) for channels in (inputs, width))
+    first = nn.Conv2d(inputs, width, 3, padding=1)
+    second = nn.Conv2d(width, width, 3, padding=1)
     return nn.Sequential(first, *activation(width), second, *activation(width))

@@ -10,11 +10,17 @@ from torch import Tensor, nn
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.shape import Shape
+from openstl_llmdiff.models.frames import start_near_dry
 from openstl_llmdiff.models.stacked import Stacking, activation, conv_pair
 
 
 class UNet(nn.Module):
-    """(B, observed, C, H, W) -> (B, predicted, C, H, W). `widths` are the channels of each resolution."""
+    """A U-Net that takes the frames as channels.
+
+    Args:
+        shape: The frames in and out.
+        widths: The channels at each resolution, finest first.
+    """
 
     def __init__(self, shape: Shape, widths: Sequence[int] = (32, 64, 128, 256, 1024)) -> None:
         super().__init__()
@@ -31,16 +37,16 @@ class UNet(nn.Module):
             nn.Sequential(*activation(2 * width), *conv_pair(2 * width, width)) for width in widths[:-1]
         )
         self.out = nn.Conv2d(widths[0], self.stacking.outputs, 1)
-        # Radar varies by about 0.1 on the 0..1 scale, and the last activations by about 1.
-        nn.init.normal_(self.out.weight, std=0.1 / widths[0] ** 0.5)
-        nn.init.zeros_(self.out.get_parameter("bias"))
+        start_near_dry(self.out)
 
     def forward(self, observed: Tensor) -> Tensor:
+        """(B, observed, C, H, W) -> (B, predicted, C, H, W)."""
         image = self.stacking.enter(observed).contiguous(memory_format=torch.channels_last)
         skips = []
         for level, convs in enumerate(self.down):
             image = convs(F.max_pool2d(image, 2) if level else image)
             skips.append(image)
         for level in reversed(range(len(self.up))):
-            image = self.up[level](torch.cat([skips[level], self.enlarge[level](image)], dim=1))
+            enlarged = self.enlarge[level](image)
+            image = self.up[level](torch.cat([skips[level], enlarged], dim=1))
         return self.stacking.leave(self.out(image))

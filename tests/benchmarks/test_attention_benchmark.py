@@ -130,7 +130,7 @@ def test_saved_memory_counts_each_storage_once():
 
 
 def test_a_schedule_changes_the_plan_and_is_undone():
-    plan = pytest.importorskip("llmdiff_kernels.fused.plan")
+    plan = pytest.importorskip("llmdiff_kernels.fused.attention.plan")
     arguments = (Cuboids((None, 1, 1)), (13, 32, 32), (13, 32, 32), 4, 32, 2, 0, 0.0, False)
     usual = plan.make_plan(*arguments).warps
     with attention_peers.scheduled("more-warps"):

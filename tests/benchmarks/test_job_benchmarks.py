@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from openstl_llmdiff.benchmarks import contest, data, forecast, model
-from openstl_llmdiff.benchmarks.counting import count_work, training_megabytes
 from openstl_llmdiff.benchmarks.timing import peak_megabytes
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.models import Shape
@@ -68,12 +67,3 @@ def test_peak_memory_counts_tensors_that_live_at_once():
         return [torch.empty(2_000_000, dtype=torch.uint8) for _ in range(2)]
 
     assert peak_megabytes(call) == pytest.approx(4, abs=0.01)
-
-
-def test_counted_work_and_memory_grow_in_step_with_passes_and_batch(make_model):
-    tiny = make_model()
-    one, two, three = (torch.tensor(count_work(tiny, passes)) for passes in (1, 2, 3))
-    assert (two > one).all()
-    torch.testing.assert_close(three - two, two - one)
-    weights = 4 * sum(weight.numel() for weight in tiny.denoiser.parameters() if weight.requires_grad) / 1e6
-    assert 5 * weights < training_megabytes(tiny, 2)["stage 2"] < training_megabytes(tiny, 4)["stage 2"]

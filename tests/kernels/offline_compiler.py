@@ -1,40 +1,103 @@
-"""Compiles, without a GPU, exactly what the launcher would start, and reports on the machine code.
+"""Compiles, without a GPU, exactly what a job would launch on one, and reports on the machine code.
 
-Triton cannot both interpret and compile in one process, so the tests run this file as a program. It reads a
-pickled list of calls on stdin and prints one JSON list of reports.
+Triton cannot both interpret and compile in one process, so the tests run this file as a program:
+`offline_compiler.py ARCHITECTURE JOB [ARGUMENT...]` prints a JSON list with a report on each launch.
 """
 
 import json
-import pickle
 import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmdiff_kernels import packed_cuboid_attention
-from llmdiff_kernels.fused import launch
+from llmdiff_kernels import Cuboids
+from openstl_llmdiff.benchmarks import norms
+from openstl_llmdiff.benchmarks.a100 import operators, pretend_a100
+from openstl_llmdiff.benchmarks.attention_cases import Case, Standalone, config_networks, run_on_empty_frames
+
+ENCODER = Case((13, 32, 32), 128, 4, Cuboids((None, 1, 1)), global_vectors=8, dropout=0.1)
+
+
+def train_layer(case, dtype=torch.bfloat16, batch=2):
+    with torch.device("meta"):
+        layer, inputs = Standalone(case.layer()), case.layer_inputs(batch)
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        changes = layer(*(x.to(dtype) for x in inputs))
+    sum(x.sum() for x in changes).backward()
+
+
+def one_of_each(*batches):
+    """The first SEVIR attention layer in training, and the first benchmark case of each other operator."""
+    cases = {case.call: case for case in reversed(norms.CASES.values())}.values()
+    for batch in map(int, batches):
+        train_layer(ENCODER, batch=batch)
+        for case in cases:
+            ours = norms.contenders(case, batch, torch.device("cuda"))[1]
+            ours.train()
+            if case.weights and len(case.weights[0]) == 2:  # the linear layer has another kernel in inference
+                ours.infer()
+
+
+def configs(*patterns):
+    """Inference and training of the configs' networks."""
+    for _, network, shape in config_networks(*patterns):
+        with torch.autocast("cuda", torch.bfloat16):
+            with torch.no_grad():
+                run_on_empty_frames(network.eval(), shape)
+            result = run_on_empty_frames(network.train(), shape)
+        result.sum().backward()
+
+
+def largest_tiles():
+    shifted = Case((2, 16, 16), 256, 2, Cuboids((1, 8, 8), (0, 4, 4)), global_vectors=32, dropout=0.1)
+    frame = Case((2, 32, 32), 256, 2, Cuboids((1, None, None)), global_vectors=32, dropout=0.1)
+    train_layer(shifted, torch.float16)
+    train_layer(frame)
+    train_layer(frame, torch.float32)
+
+
+def launches_of(job, *arguments):
+    """The kernel, arguments and options of each launch. A tensor keeps only its type and alignment."""
+    launches = []
+
+    def stand_in(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        misalignment = x.storage_offset() % 16
+        return torch.empty(misalignment + 1, dtype=x.dtype, device="cpu")[misalignment:]
+
+    def note(kernel, *arguments, **options):
+        launches.append((kernel, [stand_in(x) for x in arguments], options))
+
+    with patch.object(operators, "launch_triton", note), pretend_a100():
+        job(*arguments)
+    return launches
 
 
 class AbsentGpu:
-    """The part of a Triton driver that compiling asks for. Each architecture is a device of its own."""
+    """The part of a Triton driver that compiling asks for."""
 
-    architecture = 80
+    def __init__(self, architecture):
+        self.architecture = architecture
 
     def get_current_target(self):
         return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return self.architecture
+        return 0
 
     def get_current_stream(self, device):
         return 0
 
 
+@cache
 def describe(compiled):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
@@ -46,53 +109,24 @@ def describe(compiled):
     return {
         "kernel": compiled.name,
         "hash": compiled.hash,
-        "warps": compiled.metadata.num_warps,
         "shared": compiled.metadata.shared,
         "registers": number["REG"],
         "spilled": number["STACK"] + number["LOCAL"],
         "tensor_core": len(re.findall(r"mma\.sync|wgmma\.mma_async", ptx)),
         "wide_loads": len(re.findall(rf"ld\.global{wide}|cp\.async\.cg.*0x10", ptx)),
-        "narrow_copies": len(re.findall(r"cp\.async\.ca.*0x[48]\b", ptx)),
         "half_loads": len(re.findall(r"ld\.global(?:\.v\d)?\.b16", ptx)),
         "wide_stores": len(re.findall(rf"st\.global{wide}", ptx)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.global", ptx)),
     }
 
 
-def compile_call(call, gpu):
-    """Reports for the forward and backward kernels of one call, whose tensors are (shape, strides, dtype)."""
-    reports = []
-
-    def start(kernel, programs, arguments, options):
-        reports.append({"programs": programs, **describe(kernel.warmup(*arguments, grid=(1,), **options))})
-
-    def tensor(description):
-        if description is None:
-            return None
-        shape, strides, dtype = description
-        return torch.empty_strided(shape, strides, dtype=dtype).requires_grad_(call["backward"])
-
-    launch.start = start
-    gpu.architecture = call["architecture"]
-    out = packed_cuboid_attention(
-        [tensor(x) for x in call["projections"]],
-        call["cuboids"],
-        **{name: tensor(call[name]) for name in ("bias", "global_scores", "global_values")},
-        dropout=call["dropout"],
-        backend="triton",
-    )
-    if call["backward"]:
-        out.grad_fn.apply(torch.empty_like(out))
-    return reports
-
-
-def main():
-    gpu = AbsentGpu()
-    triton.runtime.driver.set_active(gpu)
-    # CPU tensors stand in for CUDA ones. Nothing reads them, so they cost no memory.
-    sys.modules["llmdiff_kernels.attention"].resolve_backend = lambda backend, device: backend
-    print(json.dumps([compile_call(call, gpu) for call in pickle.load(sys.stdin.buffer)]))
+def compile_launches(launches, architecture):
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    return [
+        describe(kernel.warmup(*arguments, grid=(1,), **options)) for kernel, arguments, options in launches
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    architecture, job, *arguments = sys.argv[1:]
+    print(json.dumps(compile_launches(launches_of(globals()[job], *arguments), int(architecture))))

@@ -127,7 +127,7 @@ def assert_close(found, expected, dtype):
     tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
     assert found.keys() == expected.keys()
     for name, exact in expected.items():
-        limit = tolerance * max(1.0, exact.abs().max().item())
+        limit = tolerance * exact.abs().cpu().numpy().max(initial=1.0).item()
         torch.testing.assert_close(
             found[name].cpu().double(), exact.cpu().double(), rtol=0, atol=limit, msg=f"{name}: {{}}".format
         )

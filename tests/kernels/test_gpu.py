@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from llmdiff_kernels import Cuboids, cuboid_attention, packed_cuboid_attention
+from openstl_llmdiff.benchmarks import norms
 from openstl_llmdiff.benchmarks.attention_cases import Case, config_cases
 from openstl_llmdiff.benchmarks.attention_peers import operator
+from openstl_llmdiff.benchmarks.trials import FORWARD, TRAINING
 
 from .oracle import Problem, assert_close, check, exact_results, output_gradient, results
 
@@ -104,3 +106,13 @@ def test_each_replay_of_a_cuda_graph_drops_other_weights():
     graph.replay()
     assert (out != first).float().mean() > 0.5
     assert out.mean().item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("name", norms.CASES)
+def test_the_norms_match_float64_in_bfloat16_at_sevir_size_and_repeat_bit_for_bit(name):
+    exact, ours, *_ = norms.contenders(norms.CASES[name], 1, GPU)
+    for step in FORWARD, TRAINING:
+        found = ours.results(step)
+        for tensor, expected in zip(found, exact.results(step), strict=True):
+            assert (tensor - expected).norm() < 2e-2 * expected.norm()
+        torch.testing.assert_close(ours.results(step), found, rtol=0, atol=0)

@@ -1,12 +1,9 @@
 """The operator as a part of PyTorch: dropout, autocast, compilation, and what it refuses."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from llmdiff_kernels import Cuboids, cuboid_attention, packed_cuboid_attention, resolve_backend
+from llmdiff_kernels import Cuboids, cuboid_attention, packed_cuboid_attention
 
 from .oracle import Problem, assert_close, exact_results, results
 
@@ -14,7 +11,7 @@ SMALL = Problem((3, 2, 3), Cuboids((2, 1, 2), shift=(1, 0, 0)), global_keys=2)
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
-@both_backends
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_dropout_keeps_the_right_share_of_weights_independently(backend, kernel_device):
     problem = Problem((4, 1, 24), Cuboids((1, 1, None)), heads=2, batch=2, global_keys=8)
     masks = [problem.dropout_factor(0.25, backend, kernel_device, seed) > 0 for seed in (0, 1, 2)]
@@ -44,6 +41,7 @@ def test_autocast_narrows_the_inputs_but_not_their_gradients(backend, kernel_dev
     assert_close(found, exact_results(SMALL, inputs), torch.float16)
 
 
+@pytest.mark.slow
 @both_backends
 def test_operator_compiles_into_one_graph_for_any_batch(backend, kernel_device):
     torch.compiler.reset()
@@ -70,6 +68,7 @@ def test_inductor_trains_through_the_kernel_with_dropout(kernel_device):
     assert_close(*found, torch.float32)
 
 
+@pytest.mark.slow
 def test_custom_operator_passes_pytorchs_own_checks(kernel_device):
     problem = Problem((2, 1, 3), Cuboids((None, 1, 1)), global_keys=2)
     q, k, v, *others = problem.inputs(device=kernel_device).values()
@@ -173,25 +172,3 @@ def test_impossible_cuboids_are_refused(arguments):
 
 def test_cuboids_are_clipped_to_the_grid():
     assert Cuboids((None, 8, 3)).extent((13, 5, 7)) == (13, 5, 3)
-
-
-def test_auto_picks_the_kernel_on_cuda_only(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    chosen = [resolve_backend("auto", torch.device(name)) for name in ("cuda", "cpu", "mps")]
-    assert chosen == ["triton", "torch", "torch"]
-    with pytest.raises(ValueError, match="needs a CUDA device, not cpu"):
-        resolve_backend("triton", torch.device("cpu"))
-
-
-def test_package_works_without_triton_or_the_rest_of_the_project():
-    program = """
-import sys
-sys.modules.update(triton=None, openstl_llmdiff=None, einops=None)
-import torch
-from llmdiff_kernels import Cuboids, cuboid_attention, resolve_backend
-x = torch.ones(1, 2, 2, 2, 1, 8)
-print(cuboid_attention(x, x, x, Cuboids((2, 1, 1))).mean().item())
-print(resolve_backend("auto", torch.device("cuda")))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1.0", "torch"]

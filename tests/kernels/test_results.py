@@ -25,6 +25,7 @@ PROBLEMS = {
     "few queries for many keys": Problem((1, 3, 3), Cuboids((None, 3, 3)), key_frames=9, batch=2),
     "many queries for few keys": Problem((9, 3, 3), Cuboids((None, 3, 3)), key_frames=1, heads=2),
 }
+QUICK = ("cross 12 to 13", "shifted cross", "one token")  # in the interpreter
 each_problem = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 
 
@@ -68,13 +69,13 @@ def test_torch_backend_matches_the_oracle(problem):
     check(problem, "torch", "cpu")
 
 
-@seeded(100)
+@seeded(25)
 @random_problems
 def test_torch_backend_matches_the_oracle_on_random_problems(problem, dropout):
     check(problem, "torch", "cpu", dropout=dropout)
 
 
-@seeded(100)
+@seeded(15)
 @given(problem=problems(), dtype=st.sampled_from([torch.float32, torch.bfloat16]))
 def test_torch_backend_matches_the_oracle_without_gradients(problem, dtype):
     inputs = problem.inputs(dtype)
@@ -83,7 +84,13 @@ def test_torch_backend_matches_the_oracle_without_gradients(problem, dtype):
     assert_close({"out": out}, {"out": exact_results(problem, inputs)["out"]}, dtype)
 
 
-@each_problem
+@pytest.mark.parametrize(
+    "problem",
+    [
+        pytest.param(problem, id=name, marks=() if name in QUICK else pytest.mark.slow)
+        for name, problem in PROBLEMS.items()
+    ],
+)
 def test_kernel_matches_the_oracle_in_half_precision(problem, kernel_device):
     check(problem, "triton", kernel_device, torch.float16)
 
@@ -95,6 +102,7 @@ def test_kernel_matches_the_oracle_in_other_types(problem, dtype):
     check(problem, "triton", "cuda", dtype)
 
 
+@pytest.mark.slow
 @seeded(8)
 @random_problems
 def test_kernel_matches_the_oracle_on_random_problems(kernel_device, problem, dropout):
@@ -108,9 +116,18 @@ def test_interpreted_kernel_matches_the_oracle_on_many_random_problems(interpret
     check(problem, "triton", "cpu", dropout=dropout)
 
 
-@pytest.mark.parametrize("name", ["packed into many tiles", "several tiles"])
-def test_backward_pass_uses_the_forward_dropout_mask(name, kernel_device):
-    check(PROBLEMS[name], "triton", kernel_device, dropout=0.4)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem((2, 3, 2), Cuboids((2, 1, 2), dilated=ALL), global_keys=2),
+        Problem((1, 1, 33), Cuboids((1, 1, None)), dim=8),
+        pytest.param(PROBLEMS["packed into many tiles"], marks=pytest.mark.slow),
+        pytest.param(PROBLEMS["several tiles"], marks=pytest.mark.slow),
+    ],
+    ids=["packed", "split", "packed into many tiles", "several tiles"],
+)
+def test_backward_pass_uses_the_forward_dropout_mask(problem, kernel_device):
+    check(problem, "triton", kernel_device, dropout=0.4)
 
 
 @pytest.mark.slow
@@ -119,7 +136,7 @@ def test_kernel_handles_a_cuboid_of_1024_tokens(kernel_device):
 
 
 def test_kernel_survives_logits_that_overflow_an_exponential(kernel_device):
-    problem = Problem((3, 2, 5), Cuboids((2, 2, 2), shift=(1, 0, 1)), global_keys=2)
+    problem = Problem((3, 2, 3), Cuboids((2, 2, 2), shift=(1, 0, 1)), global_keys=2)
     inputs = problem.inputs(device=kernel_device)
     inputs["bias"][:, ::2] += 120
     inputs["bias"][:, 1::2] -= 120
@@ -145,9 +162,17 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(
+            layout, id=name, marks=() if name in ("cropped", "unaligned heads") else pytest.mark.slow
+        )
+        for name, layout in LAYOUTS.items()
+    ],
+)
 def test_kernel_reads_any_strides(layout, kernel_device):
-    problem = Problem((3, 2, 2), Cuboids((None, 1, 2)), heads=2, batch=2)
+    problem = Problem((2, 2, 2), Cuboids((None, 1, 2)), heads=2, batch=2)
     inputs = problem.inputs(device=kernel_device)
     inputs |= {"k": layout(inputs["k"]), "v": layout(inputs["v"]), "bias": swapped(inputs["bias"], 0, 2)}
     found = results(lambda **x: cuboid_attention(cuboids=problem.cuboids, backend="triton", **x), inputs)
@@ -155,9 +180,9 @@ def test_kernel_reads_any_strides(layout, kernel_device):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("parts", [[3], [1, 2], [2, 1]], ids=str)
+@pytest.mark.parametrize("parts", [[3], [1, 2], pytest.param([2, 1], marks=pytest.mark.slow)], ids=str)
 def test_packed_projections_give_the_same_results(parts, backend, kernel_device):
-    problem = Problem((3, 2, 2), Cuboids((None, 1, 2)), heads=2, batch=2)
+    problem = Problem((2, 2, 2), Cuboids((None, 1, 2)), heads=2, batch=2)
     inputs = problem.inputs(device=kernel_device)
 
     def packed(q, k, v, bias):

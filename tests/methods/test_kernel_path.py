@@ -1,4 +1,4 @@
-"""A whole LLMDiff through the Triton kernel: in the interpreter, and on a GPU."""
+"""A whole LLMDiff through the Triton kernels: in the interpreter, and on a GPU."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from llmdiff_kernels import fused_op, plain
+from llmdiff_kernels import attention_op, plain_attention
 from openstl_llmdiff.cli import main
 
 NO_DROPOUT = {"stage1__network__levels__dropout": 0.0, "denoiser__levels__dropout": 0.0}
@@ -27,18 +27,20 @@ def step_and_forecast(model):
     return gradients, model.forecast(frames[0, :3, 0], members=1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_kernel_trains_and_forecasts_as_the_pytorch_path_does(make_model, monkeypatch, device):
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton runs compiled here, not in its interpreter")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with monkeypatch.context() as patch:
-            patch.delattr(fused_op, "attend")
+            patch.delattr(attention_op, "attend")
             gradients, forecast = step_and_forecast(
                 make_model(attention="torch", **SMALL, **NO_DROPOUT).to(device)
             )
-        monkeypatch.delattr(plain, "attend")
+        monkeypatch.delattr(plain_attention, "attend")
         fused = make_model(attention="triton" if device == "cpu" else "auto", **SMALL, **NO_DROPOUT).to(
             device
         )

@@ -19,7 +19,8 @@ def outputs_and_gradients(layer, inputs):
     outputs = layer(*inputs)
     outputs = [x for x in (outputs if isinstance(outputs, tuple) else [outputs]) if x is not None]
     sum(x.sin().sum() for x in outputs).backward()
-    return outputs, [x.grad for x in inputs], from_reference({n: w.grad for n, w in layer.named_parameters()})
+    gradients = {name.removeprefix("layer."): weight.grad for name, weight in layer.named_parameters()}
+    return outputs, [x.grad for x in inputs], from_reference(gradients)
 
 
 def assert_layers_agree(case):
@@ -31,7 +32,7 @@ def assert_layers_agree(case):
     )
     with torch.no_grad():
         found, expected = ours(*inputs), theirs(*inputs)
-    torch.testing.assert_close(found if case.memory_frames or case.global_vectors else found[0], expected)
+    torch.testing.assert_close(found, expected)
 
 
 # With padding the reference masks the wrong tokens for its global vectors, so there it is no oracle.
@@ -77,7 +78,7 @@ def test_global_vectors_see_the_same_tokens_whatever_the_padding():
     padded, _ = Case(PADDED, 16, 2, Cuboids((2, 4, 4), (1, 2, 2)), global_vectors=3).layers()
     _, reference = whole.layers()
     weights = from_reference(reference.state_dict())
-    padded.load_state_dict({**weights, "bias.table": padded.bias.table})
+    padded.layer.load_state_dict({**weights, "bias.table": padded.layer.bias.table})
     inputs = whole.layer_inputs(2)
     torch.testing.assert_close(padded(*inputs)[1], reference(*inputs)[1])
 

@@ -6,7 +6,6 @@ from openstl_llmdiff.benchmarks.reference import reference_model, run_reference
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.models import Earthformer, Levels, Shape, Stem
 from openstl_llmdiff.models.frames import ConvStack, Upsample
-from openstl_llmdiff.models.norm import GroupNorm
 from openstl_llmdiff.models.published import PUBLISHED_SHAPE, from_reference
 
 
@@ -18,6 +17,7 @@ def test_published_shape_has_the_published_parameter_count():
     assert sum(weight.numel() for weight in Earthformer(PUBLISHED_SHAPE).parameters()) == 8_659_677
 
 
+@pytest.mark.slow
 def test_reference_weights_give_the_reference_forecast_at_full_size(tmp_path):
     from openstl_llmdiff import load_earthformer
 
@@ -82,24 +82,3 @@ def test_a_grid_that_the_stem_does_not_divide_is_padded_with_dry_pixels():
 def test_an_unknown_pattern_is_named():
     with pytest.raises(ConfigError, match="'radial' is not a self-attention pattern"):
         Earthformer(PUBLISHED_SHAPE, levels=Levels((8,), (8,), pattern="radial"))
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 1e-2)])
-def test_group_norm_is_exact_on_a_large_and_mostly_dry_frame(dtype, tolerance):
-    torch.manual_seed(0)
-    norm, images = GroupNorm(8), torch.randn(2, 8, 1, 1).repeat(1, 1, 384, 320)
-    images[..., :40, :40] += torch.rand(2, 8, 40, 40)
-    torch.nn.init.normal_(norm.weight)
-    torch.nn.init.normal_(norm.bias)
-    ours = images.to(dtype, memory_format=torch.channels_last).requires_grad_()
-    exact, weight, bias = (
-        x.detach().double().contiguous().requires_grad_() for x in (ours, *norm.parameters())
-    )
-    result, wanted = norm(ours), F.group_norm(exact, 2, weight, bias)
-    assert relative_error(result, wanted) < tolerance
-    gradient = torch.randn_like(result)
-    found = torch.autograd.grad(result, [ours, *norm.parameters()], gradient)
-    for a, b in zip(
-        found, torch.autograd.grad(wanted, [exact, weight, bias], gradient.double()), strict=True
-    ):
-        assert relative_error(a, b) < max(tolerance, 1e-4)

@@ -1,1 +1,1 @@
-"""The Triton implementation. Importing any module of this package imports Triton."""
+"""The Triton kernels. Importing any module of this package imports Triton."""

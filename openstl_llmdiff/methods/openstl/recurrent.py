@@ -8,13 +8,13 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from llmdiff_kernels.patches import fold_patches, unfold_patches
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.base import masked_mse
 from openstl_llmdiff.methods.openstl.package import import_openstl, require_divisible
 from openstl_llmdiff.methods.openstl.teacher_forcing import Recurrent
-from openstl_llmdiff.models.frames import fold_patches, unfold_patches
 
 
 def _options(shape: Shape, patch: int) -> SimpleNamespace:

@@ -6,11 +6,11 @@ With weights p, and dp the gradient of the loss in p, the logits' gradient is p 
 import triton
 import triton.language as tl
 
+from ..dropout import kept, random_stream
 from .tiles import (
     LOWEST_MAX,
     LOWEST_SUM,
     global_logits,
-    kept,
     load,
     load_bias,
     locate,
@@ -18,7 +18,6 @@ from .tiles import (
     pairs,
     product,
     program,
-    random_stream,
     rows_of,
     store,
 )
@@ -33,32 +32,67 @@ def _weight_gradient(
     key_slot: tl.tensor,
     P: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """dp, and the factor that dropout put on each weight."""
+    """The weights' gradient dp, and the factor that dropout put on each weight."""
     factor = 1.0
-    if P.drop_below > 0:
-        factor = tl.where(kept(stream, query, key_slot, P), P.keep_scale, 0.0)
+    if P.dropout.drop_below > 0:
+        factor = tl.where(kept(stream, query, key_slot, P.dropout), P.dropout.keep_scale, 0.0)
     return product(d_out, tl.trans(values)) * factor, factor
 
 
 @triton.jit
 def _accumulate(
-    peak: tl.tensor, total: tl.tensor, mean: tl.tensor, scores: tl.tensor, d_weights: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, row_dot: tl.tensor, scores: tl.tensor, d_weights: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Adds keys to each row's running maximum, sum of p and sum of p * dp, the sums not yet normalised."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay = tl.exp2(peak - new_peak)
-    weights = tl.exp2(scores - new_peak[:, None])
-    return new_peak, total * decay + tl.sum(weights, 1), mean * decay + tl.sum(weights * d_weights, 1)
+    new_row_max = tl.maximum(row_max, tl.max(scores, 1))
+    decay = tl.exp2(row_max - new_row_max)
+    weights = tl.exp2(scores - new_row_max[:, None])
+    row_sum = row_sum * decay + tl.sum(weights, 1)
+    row_dot = row_dot * decay + tl.sum(weights * d_weights, 1)
+    return new_row_max, row_sum, row_dot
 
 
 @triton.jit
 def _softmax_gradient(
-    peak: tl.tensor, total: tl.tensor, mean: tl.tensor, scores: tl.tensor, d_weights: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, row_dot: tl.tensor, scores: tl.tensor, d_weights: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """p, and the logits' gradient."""
-    inverse = 1.0 / tl.maximum(total, LOWEST_SUM)
-    weights = tl.exp2(scores - peak[:, None]) * inverse[:, None]
-    return weights, weights * (d_weights - (mean * inverse)[:, None])
+    """The weights p, and the logits' gradient."""
+    inverse = 1.0 / tl.maximum(row_sum, LOWEST_SUM)
+    weights = tl.exp2(scores - row_max[:, None]) * inverse[:, None]
+    return weights, weights * (d_weights - (row_dot * inverse)[:, None])
+
+
+@triton.jit
+def _add_bias_gradient(
+    d_bias: tl.tensor,
+    d_bias_tile: tl.tensor,
+    d_scores: tl.tensor,
+    head: tl.tensor,
+    query_block: tl.tensor,
+    key_block: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """Add the logits' gradient to this program's sum, or to `d_bias` if a cuboid spans several tiles."""
+    if d_bias is not None:
+        if P.split:
+            offset, together = pairs(head, query_block, key_block, P)
+            tl.atomic_add(d_bias + offset, d_scores, mask=together, sem="relaxed")
+        else:
+            d_bias_tile += d_scores
+    return d_bias_tile
+
+
+@triton.jit
+def _store_bias_gradient(
+    d_bias: tl.tensor, d_bias_tile: tl.tensor, group: tl.tensor, head: tl.tensor, P: tl.constexpr
+) -> None:
+    """Write this program's sum, as one partial sum for each of the cuboids that share a tile."""
+    QUERIES: tl.constexpr = P.queries
+    if d_bias is not None and not P.split:
+        offset, together = pairs(head, 0, 0, P)
+        partial = group * P.pack + rows_of(0, QUERIES)[0][:, None]
+        start = d_bias + partial * (P.heads * QUERIES.slots * P.keys.slots)
+        tl.store(start + offset, d_bias_tile, mask=together)
 
 
 @triton.jit
@@ -90,8 +124,9 @@ def cuboid_backward(
     DGV: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """Each program writes its own partial sums of `d_bias` and `d_global_values`, so nothing races.
+    """Write the gradients for one head of a chunk of tiles. Each capital is the `Layout` of its namesake.
 
+    Each program writes its own partial sums of `d_bias` and `d_global_values`, so nothing races.
     Only where a cuboid spans several tiles do programs add to the same elements, of `d_bias`, `d_k` and
     `d_v`. They do so atomically, and those buffers are then float32 zeros.
     """
@@ -102,13 +137,11 @@ def cuboid_backward(
     if KEYS.blocks == 1:
         bias_tile = load_bias(bias, head, query_block, 0, P)
     d_bias_tile = tl.full([QUERIES.rows, KEYS.rows], 0.0, tl.float32)
-    stream = 0
-    if seed is not None:
-        stream = random_stream(seed, batch, head, P)
+    stream = random_stream(seed, batch * P.heads + head)
     if P.global_keys > 0:
         global_key = tl.arange(0, GS.columns)
-        gv_tile = load(global_values, GV, batch, head, global_key, global_key < P.global_keys)
-        d_gv_tile = tl.full([GS.columns, Q.columns], 0.0, tl.float32)
+        global_values_tile = load(global_values, GV, batch, head, global_key, global_key < P.global_keys)
+        d_global_values_tile = tl.full([GS.columns, Q.columns], 0.0, tl.float32)
 
     for step in range(P.steps):
         tile = chunk * P.steps + step
@@ -116,15 +149,15 @@ def cuboid_backward(
         # Rows without a token load a zero `d_out`, and so add nothing to any gradient.
         q_tile = load(q, Q, batch, head, query, query_region >= 0)
         d_out_tile = load(d_out, DO, batch, head, query, query_region >= 0)
-        peak = tl.full([QUERIES.rows], LOWEST_MAX, tl.float32)
-        total = tl.full([QUERIES.rows], 0.0, tl.float32)
-        mean = tl.full([QUERIES.rows], 0.0, tl.float32)
+        row_max = tl.full([QUERIES.rows], LOWEST_MAX, tl.float32)
+        row_sum = tl.full([QUERIES.rows], 0.0, tl.float32)
+        row_dot = tl.full([QUERIES.rows], 0.0, tl.float32)
         if P.global_keys > 0:
             global_tile = global_logits(global_scores, GS, batch, head, query, query_region >= 0)
             d_global, global_factor = _weight_gradient(
-                d_out_tile, gv_tile, stream, query, KEYS.slots + global_key, P
+                d_out_tile, global_values_tile, stream, query, KEYS.slots + global_key, P
             )
-            peak, total, mean = _accumulate(peak, total, mean, global_tile, d_global)
+            row_max, row_sum, row_dot = _accumulate(row_max, row_sum, row_dot, global_tile, d_global)
 
         d_q_tile = tl.full([QUERIES.rows, Q.columns], 0.0, tl.float32)
         # Sweep 0 gathers the rows' sums and sweep 1 uses them. With one block of keys, sweep 1 does both.
@@ -139,16 +172,14 @@ def cuboid_backward(
                 key_slot = rows_of(key_block, KEYS)[1]
                 d_weights, factor = _weight_gradient(d_out_tile, v_tile, stream, query, key_slot, P)
                 if sweep == 0 or KEYS.blocks == 1:
-                    peak, total, mean = _accumulate(peak, total, mean, scores, d_weights)
+                    row_max, row_sum, row_dot = _accumulate(row_max, row_sum, row_dot, scores, d_weights)
                 if sweep == 1:
-                    weights, d_scores = _softmax_gradient(peak, total, mean, scores, d_weights)
-                    if d_bias is not None:
-                        if P.split:
-                            offset, together = pairs(head, query_block, key_block, P)
-                            tl.atomic_add(d_bias + offset, d_scores, mask=together, sem="relaxed")
-                        else:
-                            d_bias_tile += d_scores
-                    d_v_tile = product(tl.trans((weights * factor).to(v_tile.dtype)), d_out_tile)
+                    weights, d_scores = _softmax_gradient(row_max, row_sum, row_dot, scores, d_weights)
+                    d_bias_tile = _add_bias_gradient(
+                        d_bias, d_bias_tile, d_scores, head, query_block, key_block, P
+                    )
+                    dropped = (weights * factor).to(v_tile.dtype)
+                    d_v_tile = product(tl.trans(dropped), d_out_tile)
                     store(d_v, DV, batch, head, key, key_region >= 0, d_v_tile, QUERIES.blocks > 1)
                     rounded = d_scores.to(q_tile.dtype)
                     d_k_tile = product(tl.trans(rounded), q_tile) * P.scale
@@ -157,13 +188,13 @@ def cuboid_backward(
         store(d_q, DQ, batch, head, query, query_region >= 0, d_q_tile * P.scale)
 
         if P.global_keys > 0:
-            global_weights, d_global_tile = _softmax_gradient(peak, total, mean, global_tile, d_global)
+            global_weights, d_global_tile = _softmax_gradient(
+                row_max, row_sum, row_dot, global_tile, d_global
+            )
             store(d_global_scores, DGS, batch, head, query, query_region >= 0, d_global_tile)
-            d_gv_tile += product(tl.trans((global_weights * global_factor).to(gv_tile.dtype)), d_out_tile)
+            global_dropped = (global_weights * global_factor).to(global_values_tile.dtype)
+            d_global_values_tile += product(tl.trans(global_dropped), d_out_tile)
 
     if P.global_keys > 0:
-        store(d_global_values, DGV, group, head, global_key, global_key < P.global_keys, d_gv_tile)
-    if d_bias is not None and not P.split:
-        offset, together = pairs(head, 0, 0, P)
-        part = group * P.pack + rows_of(0, QUERIES)[0][:, None]
-        tl.store(d_bias + part * (P.heads * QUERIES.slots * KEYS.slots) + offset, d_bias_tile, mask=together)
+        store(d_global_values, DGV, group, head, global_key, global_key < P.global_keys, d_global_values_tile)
+    _store_bias_gradient(d_bias, d_bias_tile, group, head, P)

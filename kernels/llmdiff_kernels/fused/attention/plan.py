@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import triton
 
-from ..cuboids import Axis, Cuboids, Grid
+from ...cuboids import Axis, Cuboids, Grid
+from ..dropout import Rate, rate_of
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
 MIN_TILE = 16  # the side of one tensor-core product
 MAX_TILE = 64
+# These two were chosen from the compiler's register counts, and not from timings.
+OPERAND_BYTES_PER_WARP = 2048
+MAX_PREFETCHED_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,14 @@ class Plan:
     irregular: bool  # whether there is padding or a shift
     global_keys: int
     scale: float
-    drop_below: int  # a weight is dropped if its 32 random bits are below this
-    keep_scale: float
+    dropout: Rate
     warps: int
     stages: int
 
 
 @functools.cache
 def layout(batch: int, token: int, head: int, tokens: int, width: int) -> Layout:
+    """The `Layout` with these three strides, for samples of `tokens` rows of `width` elements a head."""
     return Layout(batch, token, head, width, _tile(width), wide=tokens * token + width >= 2**31)
 
 
@@ -90,9 +93,11 @@ def choose_schedule(query_rows: int, key_rows: int, row_bytes: int, backward: bo
     # One warp owns 16 query rows, which keeps the softmax within a warp. Wide heads get more
     # warps, because the backward pass holds seven tiles in registers.
     operand_bytes = max(query_rows, key_rows) * row_bytes
-    warps = max(query_rows // MIN_TILE, min(operand_bytes // 2048, 8 if backward else 4))
+    most_warps = 8 if backward else 4
+    warps = max(query_rows // MIN_TILE, min(operand_bytes // OPERAND_BYTES_PER_WARP, most_warps))
     # A backward program writes one partial sum of the bias gradient, which more steps amortise.
-    return Schedule(steps=8 if backward else 4, warps=warps, stages=2 if operand_bytes <= 8192 else 1)
+    steps = 8 if backward else 4
+    return Schedule(steps, warps, stages=2 if operand_bytes <= MAX_PREFETCHED_BYTES else 1)
 
 
 @functools.cache
@@ -101,20 +106,22 @@ def make_plan(
     query_grid: Grid,
     key_grid: Grid,
     heads: int,
-    dim: int,
+    head_size: int,
     itemsize: int,
     global_keys: int,
     dropout: float,
     backward: bool,
 ) -> Plan:
-    query_axes, key_axes = cuboids.axes(query_grid), cuboids.axes(key_grid)
+    """The plan of the forward or backward kernel for one layer, whose elements have `itemsize` bytes."""
+    query_axes = cuboids.axes(query_grid)
     # A float32 product is three TF32 products, whose operands would outgrow shared memory at 64 rows.
     limit = MAX_TILE if itemsize == 2 else MAX_TILE // 2
-    queries, keys = _side(query_axes, limit), _side(key_axes, limit)
+    queries = _side(query_axes, limit)
+    keys = _side(cuboids.axes(key_grid), limit)
     count = math.prod(axis.cuboids for axis in query_axes)
     pack = max(1, min(queries.rows // queries.slots, keys.rows // keys.slots, count))
     tiles = triton.cdiv(count, pack)
-    schedule = choose_schedule(queries.rows, keys.rows, _tile(dim) * itemsize, backward)
+    schedule = choose_schedule(queries.rows, keys.rows, _tile(head_size) * itemsize, backward)
     steps = min(schedule.steps, tiles) if keys.blocks == 1 else 1
     return Plan(
         queries=queries,
@@ -127,9 +134,8 @@ def make_plan(
         chunks=triton.cdiv(tiles, steps),
         irregular=not all(axis.regular for axis in query_axes),
         global_keys=global_keys,
-        scale=dim**-0.5,
-        drop_below=int(dropout * 2**32),
-        keep_scale=1 / (1 - dropout),
+        scale=head_size**-0.5,
+        dropout=rate_of(dropout),
         warps=schedule.warps,
         stages=schedule.stages,
     )

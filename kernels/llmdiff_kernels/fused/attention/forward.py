@@ -3,18 +3,17 @@
 import triton
 import triton.language as tl
 
+from ..dropout import kept, random_stream
 from .tiles import (
     LOWEST_MAX,
     LOWEST_SUM,
     global_logits,
-    kept,
     load,
     load_bias,
     locate,
     logits,
     product,
     program,
-    random_stream,
     rows_of,
     store,
 )
@@ -38,26 +37,26 @@ def cuboid_forward(
     OUT: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
+    """Write `out` for one head of a chunk of tiles. Each capital is the `Layout` of its namesake."""
     QUERIES: tl.constexpr = P.queries
     KEYS: tl.constexpr = P.keys
     batch, chunk, query_block, head = program(P)
     if KEYS.blocks == 1:
         bias_tile = load_bias(bias, head, query_block, 0, P)
-    if seed is not None:
-        stream = random_stream(seed, batch, head, P)
+    stream = random_stream(seed, batch * P.heads + head)
     if P.global_keys > 0:
         global_key = tl.arange(0, GS.columns)
-        gv_tile = load(global_values, GV, batch, head, global_key, global_key < P.global_keys)
+        global_values_tile = load(global_values, GV, batch, head, global_key, global_key < P.global_keys)
 
     for step in range(P.steps):
         tile = chunk * P.steps + step
         query, query_region = locate(tile, query_block, QUERIES, P)
         q_tile = load(q, Q, batch, head, query, query_region >= 0)
-        peak = tl.full([QUERIES.rows], LOWEST_MAX, tl.float32)
+        row_max = tl.full([QUERIES.rows], LOWEST_MAX, tl.float32)
         if P.global_keys > 0:
             global_tile = global_logits(global_scores, GS, batch, head, query, query_region >= 0)
-            peak = tl.maximum(peak, tl.max(global_tile, 1))
-        total = tl.full([QUERIES.rows], 0.0, tl.float32)
+            row_max = tl.maximum(row_max, tl.max(global_tile, 1))
+        row_sum = tl.full([QUERIES.rows], 0.0, tl.float32)
         result = tl.full([QUERIES.rows, Q.columns], 0.0, tl.float32)
 
         # A running softmax. Most cuboids are one block, and then the loop and the rescaling compile away.
@@ -68,25 +67,25 @@ def cuboid_forward(
             if KEYS.blocks > 1:
                 bias_tile = load_bias(bias, head, query_block, key_block, P)
             scores = logits(q_tile, k_tile, bias_tile, query_region, key_region, P)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            new_row_max = tl.maximum(row_max, tl.max(scores, 1))
             if KEYS.blocks > 1:
-                decay = tl.exp2(peak - new_peak)
-                total *= decay
+                decay = tl.exp2(row_max - new_row_max)
+                row_sum *= decay
                 result *= decay[:, None]
-            peak = new_peak
-            weights = tl.exp2(scores - peak[:, None])
-            total += tl.sum(weights, 1)
+            row_max = new_row_max
+            weights = tl.exp2(scores - row_max[:, None])
+            row_sum += tl.sum(weights, 1)
             if seed is not None:
-                weights = tl.where(kept(stream, query, rows_of(key_block, KEYS)[1], P), weights, 0.0)
+                key_slot = rows_of(key_block, KEYS)[1]
+                weights = tl.where(kept(stream, query, key_slot, P.dropout), weights, 0.0)
             result += product(weights.to(v_tile.dtype), v_tile)
 
         if P.global_keys > 0:
-            global_weights = tl.exp2(global_tile - peak[:, None])
-            total += tl.sum(global_weights, 1)
+            global_weights = tl.exp2(global_tile - row_max[:, None])
+            row_sum += tl.sum(global_weights, 1)
             if seed is not None:
-                global_weights = tl.where(
-                    kept(stream, query, KEYS.slots + global_key, P), global_weights, 0.0
-                )
-            result += product(global_weights.to(gv_tile.dtype), gv_tile)
-        result *= (P.keep_scale / tl.maximum(total, LOWEST_SUM))[:, None]
+                global_kept = kept(stream, query, KEYS.slots + global_key, P.dropout)
+                global_weights = tl.where(global_kept, global_weights, 0.0)
+            result += product(global_weights.to(global_values_tile.dtype), global_values_tile)
+        result *= (P.dropout.keep_scale / tl.maximum(row_sum, LOWEST_SUM))[:, None]
         store(out, OUT, batch, head, query, query_region >= 0, result)

@@ -1,4 +1,4 @@
-"""Device functions that the forward and backward kernels share: addressing, logits and dropout.
+"""Device functions that the forward and backward kernels share: addressing, products and logits.
 
 Arguments in capitals are the compile-time records of `plan.py`.
 """
@@ -35,6 +35,7 @@ def rows_of(block: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def _along(cuboid: tl.tensor, slot: tl.tensor, CUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Along one axis: a slot's position, and 1 if it wrapped around the edge."""
     position = cuboid % CUT.cuboids * CUT.cuboid_step + slot % CUT.size * CUT.token_step + CUT.shift
     position = position.to(tl.int32)
     wrapped = 0
@@ -57,7 +58,8 @@ def locate(
     W: tl.constexpr = SIDE.w
     member, slot = rows_of(block, SIDE)
     # Unsigned, because dividing by a constant then takes half the instructions.
-    cuboid, slot = (tile * P.pack).to(tl.uint32), slot.to(tl.uint32)
+    cuboid = (tile * P.pack).to(tl.uint32)
+    slot = slot.to(tl.uint32)
     if P.pack > 1:
         cuboid = cuboid + member.to(tl.uint32)
     t, wrapped_t = _along(cuboid // (H.cuboids * W.cuboids), slot // (H.size * W.size), T)
@@ -66,7 +68,9 @@ def locate(
     present = (member < P.pack) & (cuboid < P.cuboids)
     if P.irregular:
         present = present & (t < T.length) & (h < H.length) & (w < W.length)
-    return (t * H.length + h) * W.length + w, tl.where(present, 4 * wrapped_t + 2 * wrapped_h + wrapped_w, -1)
+    token = (t * H.length + h) * W.length + w
+    region = 4 * wrapped_t + 2 * wrapped_h + wrapped_w
+    return token, tl.where(present, region, -1)
 
 
 @triton.jit
@@ -78,15 +82,15 @@ def address(
         token = token.to(tl.int64)
     column = tl.arange(0, X.columns)
     start = x + (batch * X.batch + head.to(tl.int64) * X.head)
-    return start + (token[:, None] * X.token + column[None, :]), present[:, None] & (column < X.width)[
-        None, :
-    ]
+    offset = token[:, None] * X.token + column[None, :]
+    return start + offset, present[:, None] & (column < X.width)[None, :]
 
 
 @triton.jit
 def load(
     x: tl.tensor, X: tl.constexpr, batch: tl.tensor, head: tl.tensor, token: tl.tensor, present: tl.tensor
 ) -> tl.tensor:
+    """A tile (rows, columns) of `x`, with zeros where it has no element."""
     pointers, mask = address(x, X, batch, head, token, present)
     return tl.load(pointers, mask=mask, other=0.0)
 
@@ -102,6 +106,7 @@ def store(
     value: tl.tensor,
     ADD: tl.constexpr = False,
 ) -> None:
+    """Write a tile of `x`, or add to it atomically."""
     pointers, mask = address(x, X, batch, head, token, present)
     if ADD:
         tl.atomic_add(pointers, value, mask=mask, sem="relaxed")
@@ -111,7 +116,7 @@ def store(
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    # Plain TF32, the default, would round float32 operands to 10 bits.
+    """`a @ b` in float32. Plain TF32, the default, would round float32 operands to 10 bits."""
     return tl.dot(a, b, input_precision="tf32x3") if a.dtype == tl.float32 else tl.dot(a, b)
 
 
@@ -149,6 +154,7 @@ def logits(
     key_region: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
+    """A tile (query rows, key rows) of logits in base 2, with -inf where a query does not see a key."""
     scores = product(q, tl.trans(k)) * (LOG2E * P.scale) + bias
     if P.irregular:
         scores = tl.where(query_region[:, None] == key_region[None, :], scores, HIDDEN)
@@ -164,36 +170,6 @@ def global_logits(
     token: tl.tensor,
     present: tl.tensor,
 ) -> tl.tensor:
+    """The global keys' logits in base 2, with -inf in the columns past the last key."""
     value = load(scores, GS, batch, head, token, present).to(tl.float32) * LOG2E
     return tl.where((tl.arange(0, GS.columns) < GS.width)[None, :], value, HIDDEN)
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    """MurmurHash3's last step: a bijection of 32-bit words in which each bit affects all others."""
-    x = tl.mul(x ^ (x >> 16), 0x85EBCA6B, sanitize_overflow=False)
-    x = tl.mul(x ^ (x >> 13), 0xC2B2AE35, sanitize_overflow=False)
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def random_stream(
-    seed: tl.tensor, batch: tl.tensor, head: tl.tensor, P: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Two words that key the dropout of one sample and head."""
-    bits = tl.load(seed)
-    first = _mix(bits.to(tl.uint32) ^ _mix((batch * P.heads + head).to(tl.uint32)))
-    return first, _mix((bits >> 32).to(tl.uint32) ^ first)
-
-
-@triton.jit
-def kept(stream: tl.tensor, token: tl.tensor, key_slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """The dropout mask: a function of the seed, the query token and the key's slot, and not of the tiling.
-
-    Philox would take about 60 instructions a weight, more than the rest of the kernel. So rows and columns
-    are hashed once each, and only two multiplications are left for each weight.
-    """
-    row = _mix(token.to(tl.uint32) ^ stream[0])
-    column = _mix(key_slot.to(tl.uint32) ^ stream[1])
-    x = tl.mul(row[:, None] ^ column[None, :], 0x85EBCA6B, sanitize_overflow=False)
-    return tl.mul(x ^ (x >> 16), 0xC2B2AE35, sanitize_overflow=False) >= P.drop_below

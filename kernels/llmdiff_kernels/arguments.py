@@ -1,0 +1,44 @@
+"""What all operators do with their arguments: check them, and follow autocast."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def require_tensors(first: Tensor, **others: tuple[Tensor | None, Sequence[int]]) -> None:
+    """Check the arguments that a kernel would otherwise read out of bounds.
+
+    Args:
+        first: The operator's main argument.
+        **others: By name, each other tensor, or None, and the shape that it must have.
+
+    Raises:
+        ValueError: If one has another shape, or is not on the device of `first`.
+    """
+    for name, (tensor, shape) in others.items():
+        if tensor is None:
+            continue
+        if tensor.shape != tuple(shape):
+            raise ValueError(f"{name} must be {tuple(shape)}, not {tuple(tensor.shape)}.")
+        if tensor.device != first.device:
+            raise ValueError(f"The input is on {first.device}, but {name} is on {tensor.device}.")
+
+
+def require_dropout(dropout: float) -> None:
+    """Raise a ValueError unless `dropout` is a share that leaves something."""
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+
+
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The type in which a matrix product would read a tensor of that type: autocast's, where it is on."""
+    eligible = dtype.is_floating_point and dtype != torch.float64 and device.type != "meta"
+    if eligible and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return dtype
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` in its `autocast_dtype`."""
+    return x.to(autocast_dtype(x.dtype, x.device))

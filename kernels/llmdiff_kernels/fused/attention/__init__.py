@@ -1,0 +1,1 @@
+"""Cuboid attention in Triton: `launch` makes a `plan`, and starts the `forward` or `backward` kernel."""
