@@ -42,7 +42,7 @@ class Result:
                 with replacing(details_path(path)) as draft, draft.open("wb") as file:
                     np.savez_compressed(file, **self.details)  # type: ignore[arg-type]
                 summary = {**summary, "details_sha256": file_hash(details_path(path))}
-            summary_draft.write_text(json.dumps(_without_nan(summary), indent=2) + "\n")
+            summary_draft.write_text(json.dumps(without_nan(summary), indent=2) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -94,9 +94,10 @@ def _is_details(path: Path) -> bool:
         return any(name.startswith("totals/forecast/") for name in arrays)
 
 
-def _without_nan(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
+    """Replace NaN, which JSON lacks, by None throughout plain data."""
     if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_nan(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -59,11 +59,11 @@ class LeadAccumulator(ABC):
 
     def update(self, block: Any) -> None:
         """Add a block's share to the totals of its lead times."""
-        self._add(self.measure(block), block.lead)
+        self.add(self.measure(block), block.lead)
 
     def merge(self, other: Self) -> None:
         """Add the totals of other samples."""
-        self._add(other.totals, 0)
+        self.add(other.totals)
 
     def compute(self) -> dict[str, float]:
         """Return the scores of all that was added, with NaN where one is undefined."""
@@ -85,7 +85,8 @@ class LeadAccumulator(ABC):
         self.totals = {name: total.cpu() for name, total in self.totals.items()}
         return self
 
-    def _add(self, shares: Mapping[str, Tensor], first_lead: int) -> None:
+    def add(self, shares: Mapping[str, Tensor], first_lead: int = 0) -> None:
+        """Add to each named total, from the lead time of index `first_lead` on."""
         for name, share in shares.items():
             total = self.totals[name] if name in self.totals else share[:0]
             end = first_lead + share.shape[0]
@@ -118,10 +119,11 @@ class FamilyGroup(LeadAccumulator):
         return scores
 
     def diagrams(self, totals: Arrays) -> dict[str, Any]:
-        """Return every family's diagrams."""
+        """Return the diagrams of each family that has totals."""
         diagrams: dict[str, Any] = {}
         for name, family in self.families.items():
-            diagrams |= family.diagrams(under(f"{name}.", totals))
+            if family_totals := under(f"{name}.", totals):
+                diagrams |= family.diagrams(family_totals)
         return diagrams
 
 

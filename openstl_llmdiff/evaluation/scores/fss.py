@@ -1,7 +1,5 @@
 """The fractions skill score of the ensemble mean."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,31 +14,38 @@ WINDOWS = (1, 4, 16)
 """The sides of the neighbourhoods, in pixels."""
 
 
-def fss_sums(events: Tensor, valid: Tensor, windows: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+def fss_sums(events: Tensor, valid: Tensor, side: int) -> tuple[Tensor, Tensor]:
     """Sum the FSS's numerator and denominator over a window around each valid pixel.
 
     Args:
         events: (2, ..., H, W) bool: those of the forecast and of the truth. There are none beyond the grid.
         valid: (..., H, W) bool.
-        windows: The windows' sides, in pixels.
+        side: Of a window, in pixels.
 
     Returns:
-        For each window, the sums of 2fo and of f² + o², of shape (...), where f and o count its events.
+        The sums of 2fo and of f² + o², of shape (...), where f and o count a window's events.
     """
-    margin = max(windows) // 2
-    # In a summed-area table, a window's count is a difference along each axis.
-    summed_area = pad(events.int(), [margin + 1, margin] * 2).cumsum_(-2).cumsum_(-1)
-    sums = []
-    for side in windows:
-        start = margin - side // 2
-        counts = summed_area
-        for axis in (-2, -1):
-            length = events.shape[axis]
-            counts = counts.narrow(axis, start + side, length) - counts.narrow(axis, start, length)
-        forecast, truth = counts.mul_(valid)
-        shared = 2 * (forecast * truth).sum((-2, -1))
-        squares = (forecast * forecast + truth * truth).sum((-2, -1))
-        sums.append((shared, squares))
+    # Narrow integers add faster.
+    counts = events.short() if side**2 <= torch.iinfo(torch.int16).max else events.int()
+    before, after = side // 2, (side - 1) // 2
+    counts = pad(counts, [before, after, before, after])
+    counts = _running_sums(_running_sums(counts, side, axis=-2), side, axis=-1)
+    # In float64 these whole numbers add up exactly, and a matrix product gives all three sums in one pass.
+    fields = (counts * valid).flatten(-2).movedim(0, -2).double()
+    products = fields @ fields.mT
+    return 2 * products[..., 0, 1], products[..., 0, 0] + products[..., 1, 1]
+
+
+def _running_sums(values: Tensor, length: int, axis: int) -> Tensor:
+    """The sum of each `length` neighbours along an axis. Doubling is several times as fast as a cumsum."""
+    if length == 1:
+        return values
+    half = length // 2
+    size = values.shape[axis] - length + 1
+    halves = _running_sums(values, half, axis)
+    sums = halves.narrow(axis, 0, size) + halves.narrow(axis, half, size)
+    if length % 2:
+        sums += values.narrow(axis, length - 1, size)
     return sums
 
 
@@ -65,8 +70,8 @@ class FSS(LeadAccumulator):
         codes = self.protocol.whole_codes(torch.stack([block.mean, block.truth]))
         events = torch.stack([codes >= code for code in THRESHOLDS], 2)  # (2, T, thresholds, H, W)
         totals = {"reached": thresholds_reached(codes[1])}
-        for side, sums in zip(WINDOWS, fss_sums(events, block.valid[:, None], WINDOWS), strict=True):
-            totals[f"shared{side}"], totals[f"squares{side}"] = sums
+        for side in WINDOWS:
+            totals[f"shared{side}"], totals[f"squares{side}"] = fss_sums(events, block.valid[:, None], side)
         return totals
 
     def scores(self, totals: Arrays) -> Arrays:
