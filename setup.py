@@ -9,5 +9,5 @@ setup(
         "openstl_llmdiff.configs",
     ],
     package_dir={"llmdiff_kernels": "kernels/llmdiff_kernels", "openstl_llmdiff.configs": "configs"},
-    package_data={"openstl_llmdiff.configs": ["*/*.py"]},
+    package_data={"openstl_llmdiff.checkpoints": ["weights/*"], "openstl_llmdiff.configs": ["*/*.py"]},
 )

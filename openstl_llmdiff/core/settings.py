@@ -84,11 +84,32 @@ class Difference(NamedTuple):
 
 
 def first_difference(ours: Any, theirs: Any, ignored: Collection[str], name: str = "") -> Difference | None:
-    """The first value in which a stored config differs from ours, apart from `ignored` keys."""
-    if isinstance(ours, list) and isinstance(theirs, list) and ours and isinstance(ours[0], Mapping):
+    """Find the first value in which a stored config differs from ours. Lists and tuples are alike.
+
+    Args:
+        ours: A config, or the value under `name` in one.
+        theirs: The same of the stored config.
+        ignored: Full dotted keys, such as "model.sampling". Each exempts all that lies below it.
+        name: The full dotted key of the two values.
+    """
+    if name in ignored:
+        return None
+    if _are_lists_of_sections(ours, theirs):
         ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
     if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
-        return None if ours == theirs else Difference(name, ours, theirs)
-    keys = [key for key in {"type": None, **ours, **theirs} if key not in ignored]
-    found = (first_difference(ours.get(k), theirs.get(k), ignored, f"{name}.{k}".lstrip(".")) for k in keys)
-    return next(filter(None, found), None)
+        return None if _as_lists(ours) == _as_lists(theirs) else Difference(name, ours, theirs)
+    # The type comes first, as it explains every other difference.
+    for key in {"type": None, **ours, **theirs}:
+        full_key = f"{name}.{key}" if name else str(key)
+        if difference := first_difference(ours.get(key), theirs.get(key), ignored, full_key):
+            return difference
+    return None
+
+
+def _are_lists_of_sections(ours: Any, theirs: Any) -> bool:
+    both_lists = isinstance(ours, list) and isinstance(theirs, list)
+    return both_lists and any(isinstance(item, Mapping) for item in ours)
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

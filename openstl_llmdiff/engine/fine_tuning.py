@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from openstl_llmdiff.checkpoints.format import (
-    load_weights,
-    read_checkpoint,
-    require_same_model,
-    trained_on_part,
-)
+from openstl_llmdiff.checkpoints.format import read_checkpoint
+from openstl_llmdiff.checkpoints.model_settings import require_same_model
+from openstl_llmdiff.checkpoints.state import load_weights
 from openstl_llmdiff.core.errors import CheckpointError
 from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.settings import Settings
@@ -47,6 +44,6 @@ def with_source_hash(config: Settings, stored: Settings | None, needed: bool) ->
 def load_source(model: Method, settings: Settings, source: Path) -> bool:
     """Returns whether the weights were trained on a partial download."""
     checkpoint = read_checkpoint(source)
-    require_same_model(settings, checkpoint["config"]["model"], source, any_scale=True)
+    require_same_model(settings, checkpoint, source, any_scale=True)
     load_weights(model, checkpoint, source)
-    return trained_on_part(checkpoint)
+    return checkpoint["partial_training"]

@@ -9,8 +9,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from openstl_llmdiff.checkpoints.format import set_weights, weights_of
 from openstl_llmdiff.checkpoints.loading import load_stage1
+from openstl_llmdiff.checkpoints.state import set_weights, weights_of
 from openstl_llmdiff.core.checks import require_count, require_share
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine.loop import unwrapped

@@ -16,13 +16,8 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from openstl_llmdiff.checkpoints.format import (
-    load_strictly,
-    load_weights,
-    trained_on_part,
-    weights_of,
-    write_checkpoint,
-)
+from openstl_llmdiff.checkpoints.format import write_checkpoint
+from openstl_llmdiff.checkpoints.state import load_strictly, load_weights, weights_of
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.settings import Difference, Settings, build, section
 from openstl_llmdiff.engine.loop import UpdateLoop
@@ -166,7 +161,7 @@ class NowcastRunner(Runner):
                 f"{path} was trained on {training['samples']} samples, and the data now has "
                 f"{loop.plan.samples}: resume with the same data, or train in another --work-dir."
             )
-        self.partial_training |= trained_on_part(checkpoint)
+        self.partial_training |= checkpoint["partial_training"]
         load_weights(self.method, checkpoint, path)
         load_strictly(self.method, training["weights"], path)
         self.optim_wrapper.load_state_dict(

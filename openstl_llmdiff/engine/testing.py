@@ -10,13 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from openstl_llmdiff.checkpoints.format import (
-    load_weights,
-    read_checkpoint,
-    require_same_model,
-    trained_on_part,
-)
+from openstl_llmdiff.checkpoints.format import read_checkpoint
 from openstl_llmdiff.checkpoints.loading import build_method, weightless_method
+from openstl_llmdiff.checkpoints.model_settings import require_same_model
+from openstl_llmdiff.checkpoints.state import load_weights
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.files import file_hash
@@ -167,14 +164,14 @@ def _load_method(config: Settings, path: Path | None) -> tuple[Method, Path | No
         if not path.exists():
             raise CheckpointError(f"{path} does not exist: train first, or name a checkpoint or --work-dir.")
     checkpoint = read_checkpoint(path)
-    require_same_model(settings, checkpoint["config"]["model"], path)
+    require_same_model(settings, checkpoint, path)
     model = build_method(settings)
     load_weights(model, checkpoint, path)
     return (
         model,
         path,
         (checkpoint["config"].get("randomness") or {}).get("seed"),
-        trained_on_part(checkpoint),
+        checkpoint["partial_training"],
     )
 
 

@@ -7,8 +7,9 @@ import torch
 from mmengine.dist import barrier, is_main_process
 from mmengine.logging import print_log
 
-from openstl_llmdiff.checkpoints.format import read_checkpoint, weights_of, write_checkpoint
+from openstl_llmdiff.checkpoints.format import read_checkpoint, write_checkpoint
 from openstl_llmdiff.checkpoints.loading import build_method, load_stage1, weightless_method
+from openstl_llmdiff.checkpoints.state import weights_of
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.seeds import derive_seed

@@ -12,10 +12,9 @@ import torch
 from mmengine.logging import print_log
 from numpy.typing import NDArray
 
-from openstl_llmdiff.checkpoints.loading import load as load_method
+from openstl_llmdiff.checkpoints.loading import load_method
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError, DataError
-from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.seeds import derive_seed
@@ -304,5 +303,5 @@ def load(
     Raises:
         CheckpointError: If the file cannot be read, or holds no usable model.
     """
-    path = Path(path).expanduser()
-    return Nowcaster(load_method(path, device, attention, llama), path.name, file_hash(path))
+    method, file = load_method(path, device, attention, llama)
+    return Nowcaster(method, file.name, file.sha256)

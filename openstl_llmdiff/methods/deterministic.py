@@ -1,24 +1,26 @@
 """One network and one forecast, trained on the mean squared error unless the network has its own loss."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.settings import Settings, build, section
+from openstl_llmdiff.core.checks import require_share
+from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.methods.base import Method, masked_mse
+from openstl_llmdiff.methods.networks.builders import build_network, network_constants, run_network
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.methods.tiles import Tiles
-from openstl_llmdiff.registry import MODELS
+from openstl_llmdiff.methods.tiles import DEFAULT_OVERLAP, Tiles
 
 
 class Deterministic(Method):
-    """`network` is any registered module from (B, observed, C, H, W) to (B, predicted, C, H, W).
+    """A method around one network. The arguments that it shares with `Method` are described there.
 
-    It is given `shape` if its constructor has a parameter of that name, and is trained on its
-    `training_loss(observed, target, valid)` if it has one.
+    Args:
+        network: Any registered module from (B, observed, C, H, W) to (B, predicted, C, H, W). It is given
+            `shape` if its constructor has a parameter of that name, and is trained on its
+            `training_loss(observed, target, valid)` if it has one.
+        tile_overlap: On a grid larger than `shape`, the least share of a tile that its neighbour covers.
     """
 
     def __init__(
@@ -28,52 +30,31 @@ class Deterministic(Method):
         network: Settings,
         attention: str = "auto",
         precision: str = "auto",
+        tile_overlap: float = DEFAULT_OVERLAP,
     ) -> None:
         super().__init__(shape, scale, attention, precision)
+        require_share("model.tile_overlap", tile_overlap)
+        self.tile_overlap = tile_overlap
         self.network = self._adopt(build_network(network, shape))
+        self._network_constants = network_constants(network)
 
-    def _run(self, observed: Tensor) -> Tensor:
-        return run_network(self.network, observed, self.shape.predicted).float()
+    def constants(self) -> dict[str, Any]:
+        """The task, the network's settings and the tiles' overlap."""
+        return super().constants() | {"network": self._network_constants, "tile_overlap": self.tile_overlap}
 
     def loss(self, observed: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        """The network's own loss, or the mean squared error."""
         with self.autocast():
             if hasattr(self.network, "training_loss"):
                 return self.network.training_loss(observed, target, valid)
-            return masked_mse(self._run(observed), target, valid)
+            return masked_mse(self._forecast_tile(observed), target, valid)
 
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
+        """The network's forecast, as one member."""
+        tiles = Tiles(self.shape, observed, self.tile_overlap)
         with self.autocast():
-            return {"forecast": Tiles(self.shape, observed).apply(self._run, observed).clamp(0, 1)[:, None]}
+            frames = tiles.apply(self._forecast_tile, observed)
+        return {"forecast": frames.clamp(0, 1)[:, None]}
 
-
-def build_network(settings: Settings, shape: Settings) -> nn.Module:
-    given: dict[str, Any] = {}
-    with section("network"):
-        make = MODELS.find(dict(settings).get("type"))
-        if make is not None and _takes_shape(make):
-            given["shape"] = shape
-    network = build(MODELS, settings, "network", **given)
-    if not isinstance(network, nn.Module):
-        raise ConfigError(f"network.type is {settings['type']!r}, which is not a torch.nn.Module.")
-    return network
-
-
-def _takes_shape(make: Any) -> bool:
-    """Whether the constructor names `shape`, or hands its keywords on to a base class that does."""
-    for constructor in inspect.getmro(make) if inspect.isclass(make) else [make]:
-        parameters = inspect.signature(constructor).parameters
-        if "shape" in parameters or all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
-            return "shape" in parameters
-    return False
-
-
-def run_network(network: nn.Module, inputs: Tensor, leads: int) -> Tensor:
-    frames = network(inputs)
-    wanted = (len(inputs), leads, *inputs.shape[2:])
-    if not isinstance(frames, Tensor) or frames.shape != wanted:
-        found = f"the shape {tuple(frames.shape)}" if isinstance(frames, Tensor) else "no tensor"
-        raise ConfigError(
-            f"{type(network).__name__} returns {found}, where model.shape calls for {wanted}: "
-            "make the network and model.shape agree."
-        )
-    return frames
+    def _forecast_tile(self, observed: Tensor) -> Tensor:
+        return run_network(self.network, observed, self.shape.predicted).float()

@@ -1,9 +1,7 @@
-"""From noise to frames, with diffusers' samplers."""
+"""How an ensemble is drawn, and each member's own random numbers."""
 
-from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,20 +9,29 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.seeds import derive_seed
-from openstl_llmdiff.methods.llmdiff.diffusion import TRAIN_STEPS, Diffusion
 
 SOLVERS = ("ddpm", "ddim", "dpm++")
+"""The samplers for a denoiser that predicts noise or velocity."""
 FEW_STEP_SAMPLERS = ("matched", "paired", "independent")
-"""For a denoiser that answers with a distribution.
+"""The samplers for a denoiser that predicts a distribution.
 
 Each second "paired" member has the opposite noise. "matched" then moves the members to even quantiles.
 """
-MOST_FEW_STEPS = 4
+MOST_SOLVER_STEPS = 1000  # One for each noise level of training.
+MOST_FEW_STEPS = 4  # A fifth would be less noisy than any step that the fast recipe trains on.
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How an ensemble is drawn. `chunk` members go through the denoiser at once."""
+    """How an ensemble is drawn.
+
+    Attributes:
+        sampler: One of `SOLVERS` or `FEW_STEP_SAMPLERS`.
+        steps: The number of denoising steps.
+        members: The size of the ensemble.
+        seed: Fixes all noise.
+        chunk: The most members that go through the denoiser at once. It changes no result.
+    """
 
     sampler: str = "dpm++"
     steps: int = 20
@@ -38,81 +45,53 @@ class Sampling:
         require_count("The number of members", self.members)
         require_count("The seed", self.seed, least=0)
         require_count("sampling.chunk", self.chunk)
-        if self.steps > (most := TRAIN_STEPS if self.sampler in SOLVERS else MOST_FEW_STEPS):
+        most = MOST_SOLVER_STEPS if self.sampler in SOLVERS else MOST_FEW_STEPS
+        if self.steps > most:
             raise ConfigError(f"The {self.sampler} sampler takes at most {most} steps, not {self.steps}.")
 
     @property
-    def group(self) -> int:
-        """How many members share their random numbers."""
+    def members_per_draw(self) -> int:
+        """How many members share their random numbers: 2 for antithetic pairs, and otherwise 1."""
         return 2 if self.sampler in ("matched", "paired") else 1
-
-    @property
-    def timesteps(self) -> list[int]:
-        """Evenly spaced from the noisiest step: diffusers' "trailing", which miscounts at some lengths."""
-        return [round(TRAIN_STEPS * left / self.steps) - 1 for left in range(self.steps, 0, -1)]
 
 
 class MemberNoise:
-    """The random numbers of some members, each given as (sample id, number). None depend on the chunk."""
+    """The random numbers of a chunk of members, which depend on the seed, sample and member number alone.
+
+    Args:
+        members: The sample's id and the member's number, for each row of the chunk.
+        sampling: Gives the seed, and says whether members come in antithetic pairs.
+        device: Where the numbers are drawn.
+
+    Attributes:
+        drawing_rows: The rows that draw. Each other row has the opposite of the row before it.
+        generators: One for each drawing row.
+    """
 
     def __init__(self, members: Sequence[tuple[str, int]], sampling: Sampling, device: torch.device) -> None:
-        group = sampling.group
-        self.leaders = [row for row, (_, number) in enumerate(members) if row == 0 or number % group == 0]
-        """The members that draw. Each of the others has the opposite of the one before it."""
-        seeds = [
-            derive_seed(sampling.seed, members[row][0], members[row][1] // group) for row in self.leaders
-        ]
-        self.generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        self._sources = [
-            (bisect(self.leaders, row) - 1, number % group == 1) for row, (_, number) in enumerate(members)
-        ]
+        self.drawing_rows: list[int] = []
+        self.generators: list[torch.Generator] = []
+        self._draw_of_row: list[tuple[int, bool]] = []
+        for row, (sample_id, number) in enumerate(members):
+            draw_number, position_in_pair = divmod(number, sampling.members_per_draw)
+            is_opposite = position_in_pair == 1
+            # A chunk can begin with the second of a pair, which then draws the pair's numbers again.
+            if row == 0 or not is_opposite:
+                seed = derive_seed(sampling.seed, sample_id, draw_number)
+                self.drawing_rows.append(row)
+                self.generators.append(torch.Generator(device).manual_seed(seed))
+            self._draw_of_row.append((len(self.generators) - 1, is_opposite))
 
     def draw(self, *shape: int) -> Tensor:
-        """Standard normal numbers for each leader."""
-        return torch.stack([torch.randn(shape, generator=g, device=g.device) for g in self.generators])
+        """Standard normal numbers for each drawing row, (drawing rows, *shape)."""
+        draws = [torch.randn(shape, generator=source, device=source.device) for source in self.generators]
+        return torch.stack(draws)
 
     def share(self, drawn: Tensor) -> Tensor:
-        """From each leader's draws, or any linear function of them, to each member's."""
-        return torch.stack(
-            [-drawn[leader] if opposite else drawn[leader] for leader, opposite in self._sources]
-        )
+        """The result of `draw`, or any linear function of it -> the same for every row."""
+        rows = [-drawn[index] if is_opposite else drawn[index] for index, is_opposite in self._draw_of_row]
+        return torch.stack(rows)
 
     def normal(self, *shape: int) -> Tensor:
+        """Standard normal numbers for every row, (rows, *shape)."""
         return self.share(self.draw(*shape))
-
-
-def _scheduler(diffusion: Diffusion, sampling: Sampling) -> Any:
-    from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
-
-    settings = {**diffusion.scheduler_settings, "prediction_type": "sample"}
-    if sampling.sampler == "ddpm":
-        scheduler = DDPMScheduler(**settings, clip_sample=False)
-    else:
-        # DDIM is DPM-Solver++ of order 1. DDIMScheduler is right only for step counts that divide 1,000.
-        scheduler = DPMSolverMultistepScheduler(
-            **settings, solver_order=1 if sampling.sampler == "ddim" else 2
-        )
-    scheduler.set_timesteps(timesteps=sampling.timesteps)
-    return scheduler
-
-
-def sample(
-    denoise: Callable[[Tensor, Tensor], Tensor],
-    condition: Tensor,
-    noise: MemberNoise,
-    diffusion: Diffusion,
-    sampling: Sampling,
-) -> Tensor:
-    """Draw frames on 0..1 for each row of `condition` (N, T, C, H, W), from that row's own noise.
-
-    `denoise` maps the noisy signal and the steps (N,) to the denoiser's answer.
-    """
-    noisy = noise.normal(*condition.shape[1:])
-    scheduler = _scheduler(diffusion, sampling)
-    for step in sampling.timesteps:
-        steps = torch.full((len(noisy),), step, device=condition.device)
-        # Each estimate is clipped as frames, so that no step heads for negative rain.
-        frames = diffusion.to_frames(diffusion.clean(noisy, denoise(noisy, steps).float(), steps), condition)
-        signal = diffusion.to_signal(frames, condition)
-        noisy = scheduler.step(signal, step, noisy, generator=noise.generators).prev_sample
-    return frames  # where every sampler's last step lands

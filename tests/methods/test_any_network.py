@@ -11,7 +11,7 @@ from torch import nn
 import openstl_llmdiff as ol
 from openstl_llmdiff.engine import read_config, train
 from openstl_llmdiff.methods import Deterministic
-from openstl_llmdiff.methods.deterministic import build_network
+from openstl_llmdiff.methods.networks.builders import build_network
 
 SHAPE = {"observed": 3, "predicted": 2, "height": 4, "width": 4}
 SCALE = {"quantity": "vil", "minutes": 5, "pixel_km": 1}

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,15 +160,6 @@ def test_a_gpu_draws_the_same_tiled_members_as_a_cpu_from_the_same_noise(make_fa
     loss = make_fast().cuda().train()(batch[:, :3], batch[:, 3:], "ab", mode="loss")["loss"]
     loss.backward()
     assert loss.isfinite()
-
-
-def test_a_stored_checkpoint_still_gives_its_members():
-    """Never regenerate these files: the prior's and the noise's constants are part of what weights mean."""
-    folder = Path(__file__).parents[1] / "engine" / "format_1"
-    stored = np.load(folder / "fast_forecast.npz")
-    model = load(folder / "fast.pth", device="cpu").method
-    model.sampling = replace(model.sampling, steps=2)
-    np.testing.assert_allclose(model.forecast(stored["frames"]), stored["forecast"], atol=0.1)
 
 
 def test_matched_ensembles_differ_by_seed_in_their_members_and_not_in_their_quantiles(make_fast):

@@ -4,7 +4,8 @@ from diffusers import DDIMScheduler, DDPMScheduler
 
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.methods.llmdiff.diffusion import Diffusion
-from openstl_llmdiff.methods.sampling import MemberNoise, Sampling, sample
+from openstl_llmdiff.methods.llmdiff.solvers import sample
+from openstl_llmdiff.methods.sampling import MemberNoise, Sampling
 
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 
@@ -75,7 +76,7 @@ def test_ddim_agrees_with_the_ddim_scheduler():
 
 def test_every_number_of_steps_starts_at_pure_noise_and_repeats_no_step():
     for steps in range(1, 1001):
-        timesteps = Sampling(steps=steps).timesteps
+        timesteps = Diffusion("field", 1, "v", "linear").timesteps(steps)
         assert (timesteps[0], len(set(timesteps))) == (999, steps)
         assert timesteps[-1] >= 0
     with pytest.raises(ConfigError, match="at most 1000"):

@@ -3,9 +3,9 @@ import pytest
 import torch
 from scipy import ndimage
 
-from openstl_llmdiff.methods.extrapolation.prior import Prior
-from openstl_llmdiff.methods.llmdiff_fast.matching import match_quantiles
-from openstl_llmdiff.methods.llmdiff_fast.perturbation import AMPLITUDES, perturb
+from openstl_llmdiff.methods.extrapolation.prior import MotionPrior
+from openstl_llmdiff.methods.llmdiff_fast.matching import QuantileMatching
+from openstl_llmdiff.methods.llmdiff_fast.perturbation import Perturbation
 from openstl_llmdiff.methods.tiles import Tiles
 from openstl_llmdiff.models import Shape
 from openstl_llmdiff.motion.advection import departure_points
@@ -37,7 +37,7 @@ def test_two_storms_keep_their_own_motions():
 def test_a_lone_cell_is_carried_into_dry_air():
     y, x = torch.meshgrid(torch.arange(200.0), torch.arange(300.0), indexing="ij")
     frames = torch.stack([(0.6 - ((x - 60 - 5 * t) ** 2 + (y - 90) ** 2) / 60).relu() for t in range(12)])
-    advected = Prior.of(frames[None, :4, None], leads=8).advected[0, :, 0]
+    advected = MotionPrior().advect(frames[None, :4, None], leads=8)[0].advected[0, :, 0]
     assert (advected - frames[4:]).abs().sum() < 0.15 * frames[4:].sum()
 
 
@@ -45,15 +45,15 @@ def test_a_lone_cell_is_carried_into_dry_air():
 @pytest.mark.parametrize("value", [0.0, 0.7])
 @pytest.mark.parametrize("frames", [1, 5])
 def test_frames_without_structure_stay_as_they_are(size, value, frames):
-    prior = Prior.of(torch.full((2, frames, 2, *size), value), leads=3)
+    prior, _ = MotionPrior().advect(torch.full((2, frames, 2, *size), value), leads=3)
     torch.testing.assert_close(prior.advected, torch.full((2, 3, 2, *size), value))
     assert prior.trend.abs().max() < 1e-6
-    assert prior.cues.abs().max() < 1e-3
+    assert prior.inflow_and_speed.abs().max() < 1e-3
 
 
 def test_the_trend_is_the_growth_of_the_moving_air():
     frames = drifting(3, 0) + 0.02 * torch.arange(4).view(4, 1, 1)
-    trend = Prior.of(frames[:, :, None], leads=1).trend
+    trend = MotionPrior().advect(frames[:, :, None], leads=1)[0].trend
     assert trend[..., 20:].mean().item() == pytest.approx(0.06 - 0.02, abs=0.004)
 
 
@@ -63,11 +63,11 @@ def test_trajectories_bend_with_the_flow():
     assert [place[0, :, 8, 8].tolist() for place in departure_points(flow, 3)] == [[6, 8], [4, 8], [4, 7]]
 
 
-@pytest.mark.parametrize(("deviation", "tolerance"), [(2, 1e-4), (8, 0.02)])
-def test_smoothing_is_a_gaussian_filter(deviation, tolerance):
+@pytest.mark.parametrize(("sigma", "tolerance"), [(2, 1e-4), (8, 0.02)])
+def test_smoothing_is_a_gaussian_filter(sigma, tolerance):
     image = drifting(0, 0, 1, (128, 144))
-    wanted = torch.from_numpy(ndimage.gaussian_filter(image[0, 0].numpy(), deviation))
-    assert (smooth(image, deviation)[0, 0] - wanted)[32:-32, 32:-32].abs().max() < tolerance
+    wanted = torch.from_numpy(ndimage.gaussian_filter(image[0, 0].numpy(), sigma))
+    assert (smooth(image, sigma)[0, 0] - wanted)[32:-32, 32:-32].abs().max() < tolerance
 
 
 def test_noise_has_the_amplitudes_variance_and_moves_with_the_air():
@@ -75,9 +75,11 @@ def test_noise_has_the_amplitudes_variance_and_moves_with_the_air():
     origins = torch.stack(
         departure_points(torch.tensor([6.0, 0]).view(1, 2, 1, 1).expand(64, 2, 32, 32), 2), dim=1
     )
-    amplitudes = torch.zeros(64, 2, AMPLITUDES, 32, 32)
+    amplitudes = torch.zeros(64, 2, Perturbation().amplitude_count, 32, 32)
     amplitudes[:, :, 0] = 2
-    members = perturb(torch.zeros(64, 2, 1, 32, 32), amplitudes, origins, lambda *s: torch.randn(64, *s))
+    members = Perturbation().draw(
+        torch.zeros(64, 2, 1, 32, 32), amplitudes, origins, lambda *s: torch.randn(64, *s)
+    )
     assert members.std().item() == pytest.approx(0.2, rel=0.05)
     first, second = members.unbind(1)
     # The second step of a random walk shares half its variance with the first.
@@ -94,7 +96,7 @@ def test_tiles_put_every_pixel_back(size, monkeypatch):
         assert first.shape[-2:] == (16, 12)
         return first + 2 * second
 
-    result = Tiles(Shape(2, 2, 16, 12), fields).apply(network, *fields)
+    result = Tiles(Shape(2, 2, 16, 12), fields, overlap=0.25).apply(network, *fields)
     torch.testing.assert_close(result, fields[0] + 2 * fields[1])
 
 
@@ -104,10 +106,10 @@ def test_matched_members_keep_their_ranks_and_have_the_quantiles_of_many_draws(m
     centre = drifting(0, 0, 1, (16, 20))[:, :, None]
     amplitudes = torch.tensor([0.2, -0.1, 0.3, 0.5, 0.8]).view(1, 1, -1, 1, 1).expand(1, 1, -1, 16, 20)
     fields = (x.expand(1000, -1, -1, -1, -1) for x in (centre, amplitudes, torch.zeros(1, 1, 2, 16, 20)))
-    draws = perturb(*fields, lambda *shape: torch.randn(1000, *shape))
+    draws = Perturbation().draw(*fields, lambda *shape: torch.randn(1000, *shape))
     wanted = draws.quantile((torch.arange(8) + 0.5) / 8, dim=0)
     members = draws[:8].clone()
-    match_quantiles(members, centre[0], amplitudes[0])
+    QuantileMatching().apply(members, centre[0], amplitudes[0], Perturbation())
     assert torch.equal(members.argsort(0), draws[:8].argsort(0))
     before, after = ((x.sort(0).values - wanted).abs().mean() for x in (draws[:8], members))
     assert after < before / 4

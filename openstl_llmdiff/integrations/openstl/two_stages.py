@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.checkpoints.format import load_strictly, read_tensors
+from openstl_llmdiff.checkpoints.format import read_tensors
+from openstl_llmdiff.checkpoints.state import load_strictly
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.settings import section

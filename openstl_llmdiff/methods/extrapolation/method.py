@@ -1,27 +1,59 @@
-"""Forecasts that carry the latest frame along with its motion: as it is, or corrected by a network."""
+"""Extrapolation: as it is, or corrected by a network."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from torch import Tensor
 
+from openstl_llmdiff.core.checks import require_share
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Method, Untrained
-from openstl_llmdiff.methods.deterministic import build_network, run_network
 from openstl_llmdiff.methods.extrapolation.objective import Objective
-from openstl_llmdiff.methods.extrapolation.prior import PARTS, LeadGains, Prior, split_parts, weigh_parts
+from openstl_llmdiff.methods.extrapolation.prior import LeadGains, MotionPrior, PriorFields
+from openstl_llmdiff.methods.networks.builders import build_network, network_constants, run_network
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.methods.tiles import Tiles
+from openstl_llmdiff.methods.tiles import DEFAULT_OVERLAP, Tiles
 
 
 class Extrapolation(Untrained):
+    """The latest frame, advected. The arguments that it shares with `Method` are described there.
+
+    Args:
+        prior: The fields of `MotionPrior`.
+    """
+
+    def __init__(
+        self,
+        shape: Settings,
+        scale: Settings,
+        attention: str = "auto",
+        precision: str = "auto",
+        prior: Settings | None = None,
+    ) -> None:
+        super().__init__(shape, scale, attention, precision)
+        self.prior = MotionPrior.from_settings(prior)
+
+    def constants(self) -> dict[str, Any]:
+        """The task and the prior."""
+        return super().constants() | {"prior": asdict(self.prior)}
+
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
-        return {"forecast": Prior.of(observed, self.shape.predicted).advected.clamp(0, 1)[:, None]}
+        """The advected frames, as one member."""
+        fields, _ = self.prior.advect(observed, self.shape.predicted)
+        return {"forecast": fields.advected.clamp(0, 1)[:, None]}
 
 
 class CorrectedExtrapolation(Method):
-    """`network` sees the parts of the advected frames, and says how much of each to add at each pixel.
+    """The advected frames plus the prior's features, each times a gain that a network gives for each pixel.
 
-    It is any registered module from (B, predicted, K, H, W) to the same shape.
+    The arguments that it shares with `Method` are described there.
+
+    Args:
+        network: Any registered module from features (B, predicted, K, H, W) to gains of the same shape.
+        objective: The fields of `Objective`.
+        prior: The fields of `MotionPrior`.
+        tile_overlap: On a grid larger than `shape`, the least share of a tile that its neighbour covers.
     """
 
     def __init__(
@@ -32,28 +64,51 @@ class CorrectedExtrapolation(Method):
         objective: Settings,
         attention: str = "auto",
         precision: str = "auto",
+        prior: Settings | None = None,
+        tile_overlap: float = DEFAULT_OVERLAP,
     ) -> None:
         super().__init__(shape, scale, attention, precision)
+        require_share("model.tile_overlap", tile_overlap)
+        self.tile_overlap = tile_overlap
+        self.prior = MotionPrior.from_settings(prior)
         with section("objective"):
             self.objective = Objective(**objective)
-        leads, parts = self.shape.predicted, PARTS * self.shape.channels
-        self.network = self._adopt(build_network(network, {**shape, "observed": leads, "channels": parts}))
-        self.gains = LeadGains(leads, parts)
 
-    def _correct_tile(self, advected: Tensor, trend: Tensor, cues: Tensor) -> Tensor:
-        parts = split_parts(advected, trend, cues)
-        with self.autocast():
-            gains = run_network(self.network, parts, self.shape.predicted)
-        return advected + weigh_parts(parts, gains.float() + self.gains(), self.shape.channels)
+        leads = self.shape.predicted
+        features = self.prior.feature_count * self.shape.channels
+        feature_shape = {**shape, "observed": leads, "channels": features}
+        self.network = self._adopt(build_network(network, feature_shape))
+        self._network_constants = network_constants(network)
+        self.gains = LeadGains((leads, features), self.prior.lead_gain_scale)
 
-    def correct(self, prior: Prior) -> Tensor:
-        """Frames (B, T', C, H, W), not clipped."""
-        tiles = Tiles(self.shape, prior.advected)
-        return tiles.apply(self._correct_tile, prior.advected, prior.trend, prior.cues)
+    def constants(self) -> dict[str, Any]:
+        """The task, the network's settings, the prior and the tiles' overlap."""
+        return super().constants() | {
+            "network": self._network_constants,
+            "prior": asdict(self.prior),
+            "tile_overlap": self.tile_overlap,
+        }
 
     def loss(self, observed: Tensor, target: Tensor, valid: Tensor) -> Tensor:
-        observed, target = self.objective.vary(observed, target)
-        return self.objective(self.correct(Prior.of(observed, self.shape.predicted))[None], target, valid)
+        """The objective of the one forecast."""
+        observed, target = self.objective.vary_intensity(observed, target)
+        fields, _ = self.prior.advect(observed, self.shape.predicted)
+        return self.objective(self.correct(fields)[None], target, valid)
 
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
-        return {"forecast": self.correct(Prior.of(observed, self.shape.predicted)).clamp(0, 1)[:, None]}
+        """The corrected frames, as one member."""
+        fields, _ = self.prior.advect(observed, self.shape.predicted)
+        return {"forecast": self.correct(fields).clamp(0, 1)[:, None]}
+
+    def correct(self, fields: PriorFields) -> Tensor:
+        """The prior's fields on any grid -> corrected frames (B, T', C, H, W), not clipped."""
+        tiles = Tiles(self.shape, fields.advected, self.tile_overlap)
+        return tiles.apply(self._correct_tile, *fields)
+
+    def _correct_tile(self, *prior_fields: Tensor) -> Tensor:
+        fields = PriorFields(*prior_fields)
+        features = self.prior.features(fields)
+        with self.autocast():
+            local_gains = run_network(self.network, features, self.shape.predicted)
+        gains = local_gains.float() + self.gains()
+        return fields.advected + self.prior.correction(features, gains, self.shape.channels)

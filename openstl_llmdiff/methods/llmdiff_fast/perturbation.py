@@ -1,107 +1,154 @@
 """How a member departs from the denoiser's central forecast: noise at several scales, and a displacement."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
-
-SCALES = (0.6, 1.5, 4, 10)  # Deviations in pixels that part the noise into bands.
-SHIFT_SCALE = 8  # The deviation in pixels over which the displacement varies.
-MARGIN = 32  # The noise is periodic, over a grid so much larger that opposite edges have nothing in common.
-NOISE_UNIT, SHIFT_UNIT = 0.1, 3  # What an amplitude of 1 stands for: on the 0..1 scale, and in pixels.
-AMPLITUDES = len(SCALES) + 1
-"""How many amplitudes `perturb` takes for each channel: one a band, then the displacement's."""
+from openstl_llmdiff.motion.noise import (
+    carry,
+    filter_covariance,
+    nearest_pixels,
+    periodic_grid,
+    to_fields,
+    wavenumbers,
+    white_spectrum,
+    with_unit_variance,
+)
 
 Normal = Callable[..., Tensor]
-"""A shape -> standard normal numbers of that shape for each member, (N, *shape)."""
+"""A shape -> standard normal numbers of that shape for each row, (N, *shape)."""
 
 
-def _period(pixels: int) -> int:
-    """Rounded up, since the FFT is slow at sizes with large prime factors."""
-    return MARGIN * (math.ceil(pixels / MARGIN) + 1)
+class _Filters(NamedTuple):
+    """Half spectra that make fields of a variance near 1, and the exact moments of those fields."""
+
+    bands: Tensor
+    shift: Tensor
+    band_covariance: Tensor
+    shift_variance: Tensor
 
 
-@lru_cache(maxsize=2)
-def _filters(height: int, width: int, device: torch.device) -> Tensor:
-    """Spectra that give each band, and last the displacement, a variance near 1."""
-    with torch.inference_mode(False):  # the cached result must also serve training
-        waves = torch.fft.fftfreq(height, device=device)[:, None], torch.fft.rfftfreq(width, device=device)
-        squares = (2 * math.pi * torch.hypot(*waves)).square()
-        low = torch.stack([torch.exp(-squares * scale**2 / 2) for scale in (*SCALES, SHIFT_SCALE)])
-        low[: len(SCALES) - 1] -= low[1 : len(SCALES)].clone()
-        low *= low > 1e-4
-        return low / (2 * low.square().sum((1, 2), keepdim=True)).sqrt()
+@dataclass(frozen=True)
+class Perturbation:
+    """Draws members from a centre and from amplitudes: one for each band, and last the displacement's.
 
-
-@lru_cache(maxsize=2)
-def _covariance(height: int, width: int, device: torch.device) -> Tensor:
-    """Between the fields that `_filters` make of the same noise, as the bands overlap."""
-    filters = _filters(height, width, device)
-    # A column of a half spectrum counts twice, but of the first only the real part does.
-    return 2 * filters.flatten(1) @ filters.flatten(1).T - 1.5 * filters[..., 0] @ filters[..., 0].T
-
-
-def _split(amplitudes: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, AMPLITUDES C, H, W) -> each band's (N, C, bands, H, W), and the displacement's (N, 1, H, W)."""
-    strengths, reach = amplitudes.unflatten(1, (-1, AMPLITUDES)).split([len(SCALES), 1], dim=2)
-    return NOISE_UNIT * strengths, SHIFT_UNIT * reach.mean(1)
-
-
-def deviations(amplitudes: Tensor) -> tuple[Tensor, Tensor]:
-    """One frame's amplitudes -> the deviation of its noise (C, H, W), and of its displacement (H, W)."""
-    height, width = amplitudes.shape[-2:]
-    covariance = _covariance(_period(height), _period(width), amplitudes.device)
-    strengths, reach = (x[0] for x in _split(amplitudes[None]))
-    variance = (strengths * torch.einsum("ab, cbhw -> cahw", covariance[:-1, :-1], strengths)).sum(1)
-    return variance.clamp(min=0).sqrt(), reach[0].abs() * covariance[-1, -1].sqrt()
-
-
-def perturb(
-    centre: Tensor,
-    amplitudes: Tensor,
-    origins: Tensor,
-    normal: Normal,
-    share: Callable[[Tensor], Tensor] = lambda x: x,
-) -> Tensor:
-    """One member for each row of `centre` (N, T, C, H, W), not clipped.
-
-    `amplitudes` is (N, T, AMPLITUDES C, H, W). The noise moves with the air, which comes from `origins`
-    (N, T, 2, H, W), and wanders from frame to frame; a member keeps one pattern of displacement throughout.
-    If members have their noise in common, all but `centre` have fewer rows, which `share` hands out.
+    Attributes:
+        band_sigmas: The standard deviations, in pixels, of the Gaussians that part the noise into bands.
+        shift_sigma: The standard deviation, in pixels, over which the displacement varies.
+        noise_unit: The noise that an amplitude of 1 stands for, on the 0..1 scale.
+        shift_unit: The displacement that it stands for, in pixels.
+        margin: By how many pixels the periodic noise is larger than the grid; see `periodic_grid`.
+        filter_floor: Waves that a filter passes less than this are left out.
     """
-    rows, (channels, height, width) = len(origins), centre.shape[2:]
-    grid = _period(height), _period(width)
-    filters = _filters(*grid, centre.device)
 
-    def spectra(count: int) -> Tensor:
-        return torch.view_as_complex(normal(count, 1, *filters.shape[1:], 2) / math.sqrt(2))
+    band_sigmas: Sequence[float] = (0.6, 1.5, 4, 10)
+    shift_sigma: float = 8
+    noise_unit: float = 0.1
+    shift_unit: float = 3
+    margin: int = 32
+    filter_floor: float = 1e-4
 
-    def fields(waves: Tensor) -> Tensor:
-        # irfft2 in two halves: cuFFT's result is undefined unless each row's mean and shortest wave are real.
-        waves = torch.fft.ifft(waves, dim=-2, norm="forward")
-        waves.imag[..., :: grid[1] // 2] = 0
-        return torch.fft.irfft(waves, grid[1], norm="forward").flatten(-2).flatten(1, 2)
+    def __post_init__(self) -> None:
+        require_count("perturbation.margin", self.margin)
 
-    def carried(noise: Tensor, index: Tensor) -> Tensor:
-        # The nearest pixel keeps the variance, which interpolation would not.
-        return noise.gather(2, index.expand(-1, noise.shape[1], -1)).view(rows, -1, height, width)
+    @property
+    def amplitude_count(self) -> int:
+        """How many amplitudes there are for each channel."""
+        return len(self.band_sigmas) + 1
 
-    shifts, pixels = fields(spectra(2) * filters[-1]), pixel_coordinates(centre)
-    walk: Tensor | int = 0
-    frames = []
-    for lead, (frame, sizes, places) in enumerate(
-        zip(*(x.unbind(1) for x in (centre, amplitudes, origins)), strict=True)
-    ):
-        x, y = places.round().int().unbind(1)
-        index = (y % grid[0] * grid[1] + x % grid[1]).long().view(rows, 1, -1)
-        walk = walk + spectra(channels)
-        bands = carried(fields(walk * (filters[:-1] / math.sqrt(lead + 1))), index)
-        strengths, reach = _split(sizes)
-        noise = (strengths * bands.unflatten(1, (channels, -1))).sum(2)
-        shift = reach * carried(shifts, index)
-        frames.append(sample_at(frame + share(noise), pixels + share(shift)))
-    return torch.stack(frames, dim=1)
+    def draw(
+        self,
+        centre: Tensor,
+        amplitudes: Tensor,
+        departure_points: Tensor,
+        normal: Normal,
+        share: Callable[[Tensor], Tensor] = lambda drawn: drawn,
+    ) -> Tensor:
+        """Draw one member around each row of `centre`.
+
+        The noise moves with the air, and is a random walk from frame to frame. A member keeps one pattern of
+        displacement throughout.
+
+        Args:
+            centre: (N, T, C, H, W).
+            amplitudes: (D, T, `amplitude_count` x C, H, W), for each of the D rows that draw noise.
+            departure_points: (D, T, 2, H, W), where the air is in the latest observed frame.
+            normal: Draws for those D rows.
+            share: Hands their noise out to all N rows, if some members have theirs in common.
+
+        Returns:
+            The members (N, T, C, H, W), not clipped.
+        """
+        channels, height, width = centre.shape[2:]
+        grid = periodic_grid(height, width, self.margin)
+        filters = self._filters(grid, centre.device)
+
+        def white_noise(count: int) -> Tensor:
+            return white_spectrum(normal(count, 1, *filters.shift.shape, 2))
+
+        shift_pattern = to_fields(white_noise(2) * filters.shift).flatten(1, 2)
+        coordinates = pixel_coordinates(centre)
+        walk: Tensor | int = 0
+        members = []
+        # Unbinding once gives the backward pass one gradient to fill, where indexing gives one a lead time.
+        frames = zip(centre.unbind(1), amplitudes.unbind(1), departure_points.unbind(1), strict=True)
+        for steps_taken, (frame, frame_amplitudes, points) in enumerate(frames, start=1):
+            walk = walk + white_noise(channels)
+            band_spectra = walk * (filters.bands / math.sqrt(steps_taken))
+            pixels = nearest_pixels(points, grid)
+            bands = carry(to_fields(band_spectra).flatten(1, 2), pixels)
+
+            noise_scales, shift_scale = self._scales(frame_amplitudes)
+            noise = (noise_scales * bands.unflatten(1, (channels, -1))).sum(2)
+            shift = shift_scale * carry(shift_pattern, pixels)
+            members.append(sample_at(frame + share(noise), coordinates + share(shift)))
+        return torch.stack(members, dim=1)
+
+    def standard_deviations(self, amplitudes: Tensor) -> tuple[Tensor, Tensor]:
+        """One frame's amplitudes -> the standard deviations of its noise (C, H, W) and shift (H, W)."""
+        height, width = amplitudes.shape[-2:]
+        filters = self._filters(periodic_grid(height, width, self.margin), amplitudes.device)
+        (noise_scales,), (shift_scale,) = self._scales(amplitudes[None])
+        # The bands overlap, so their variances do not simply add up.
+        correlated = torch.einsum("ab, cbhw -> cahw", filters.band_covariance, noise_scales)
+        noise_variance = (noise_scales * correlated).sum(1)
+        return noise_variance.clamp(min=0).sqrt(), shift_scale[0].abs() * filters.shift_variance.sqrt()
+
+    def _scales(self, amplitudes: Tensor) -> tuple[Tensor, Tensor]:
+        """One frame's amplitudes -> each band's scale (N, C, bands, H, W), and the shift's (N, 1, H, W)."""
+        by_channel = amplitudes.unflatten(1, (-1, self.amplitude_count))
+        of_bands, of_shift = by_channel.split([len(self.band_sigmas), 1], dim=2)
+        return self.noise_unit * of_bands, self.shift_unit * of_shift.mean(1)
+
+    def _filters(self, grid: tuple[int, int], device: torch.device) -> _Filters:
+        return _make_filters(tuple(self.band_sigmas), self.shift_sigma, self.filter_floor, grid, device)
+
+
+@lru_cache(maxsize=2)
+def _make_filters(
+    band_sigmas: tuple[float, ...],
+    shift_sigma: float,
+    floor: float,
+    grid: tuple[int, int],
+    device: torch.device,
+) -> _Filters:
+    with torch.inference_mode(False):  # the cached result must also serve training
+        squared_wavenumbers = wavenumbers(grid, device).square()
+
+        def low_pass(sigma: float) -> Tensor:
+            return torch.exp(-squared_wavenumbers * sigma**2 / 2)
+
+        low_passes = [low_pass(sigma) for sigma in band_sigmas]
+        band_passes = [fine - coarse for fine, coarse in pairwise(low_passes)]
+        filters = torch.stack([*band_passes, low_passes[-1], low_pass(shift_sigma)])
+        filters = with_unit_variance(filters * (filters > floor))
+        covariance = filter_covariance(filters)
+        return _Filters(filters[:-1], filters[-1], covariance[:-1, :-1], covariance[-1, -1])

@@ -8,6 +8,11 @@ from openstl_llmdiff.core.shape import Shape
 
 
 def import_openstl(part: Literal["methods", "models"]) -> Any:
+    """Import `openstl.methods` or `openstl.models`.
+
+    Raises:
+        ConfigError: Says whether OpenSTL is absent, or one of its requirements is.
+    """
     try:
         return importlib.import_module(f"openstl.{part}")
     except ImportError as error:
@@ -24,6 +29,7 @@ def import_openstl(part: Literal["methods", "models"]) -> Any:
 
 
 def require_divisible(shape: Shape, stride: int) -> None:
+    """Raise `ConfigError` unless `stride` divides the height and the width."""
     if shape.height % stride or shape.width % stride:
         raise ConfigError(
             f"This OpenSTL network shrinks frames by {stride}, which does not divide "

@@ -36,14 +36,14 @@ def _options(shape: Shape, patch: int) -> SimpleNamespace:
 class _StackedLSTM(Recurrent):
     """`layers` cells of `width` channels, on patches of `patch` x `patch` pixels."""
 
-    their_name: str
+    openstl_name: str
 
     def __init__(self, shape: Settings, width: int = 128, layers: int = 4, patch: int = 4) -> None:
         super().__init__(shape)
         for name, value in ("width", width), ("layers", layers), ("patch", patch):
             require_count(f"network.{name}", value)
         self.patch = patch
-        make = getattr(import_openstl("models"), self.their_name)
+        make = getattr(import_openstl("models"), self.openstl_name)
         self.model = make(layers, [width] * layers, _options(self.shape, patch))
 
     def next_frames(self, frames: Tensor, teacher_forcing: float) -> Tensor:
@@ -59,24 +59,32 @@ class _StackedLSTM(Recurrent):
 
 
 class ConvLSTM(_StackedLSTM):
-    their_name = "ConvLSTM_Model"
+    """ConvLSTM (Shi et al., 2015)."""
+
+    openstl_name = "ConvLSTM_Model"
 
 
 class PredRNN(_StackedLSTM):
-    their_name = "PredRNN_Model"
+    """PredRNN (Wang et al., 2017)."""
+
+    openstl_name = "PredRNN_Model"
 
 
 class E3DLSTM(_StackedLSTM):
-    their_name = "E3DLSTM_Model"
+    """E3D-LSTM (Wang et al., 2019)."""
+
+    openstl_name = "E3DLSTM_Model"
 
     def error(self, estimate: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
+        """The mean squared error plus the mean absolute error."""
         absolute = torch.where(valid, estimate.float() - wanted, 0).abs()
-        mae = (absolute.flatten(1).sum(1) / valid.flatten(1).sum(1).clamp(min=1)).mean()
+        valid_pixels = valid.flatten(1).sum(1).clamp(min=1)
+        mae = (absolute.flatten(1).sum(1) / valid_pixels).mean()
         return masked_mse(estimate, wanted, valid) + mae
 
 
 class PhyDNet(Recurrent):
-    """OpenSTL fixes its widths."""
+    """PhyDNet (Le Guen and Thome, 2020), whose widths OpenSTL fixes."""
 
     def __init__(self, shape: Settings) -> None:
         super().__init__(shape)
@@ -84,7 +92,8 @@ class PhyDNet(Recurrent):
             self.model = import_openstl("models").PhyDNet_Model(_options(self.shape, patch=4))
 
     def next_frames(self, frames: Tensor, teacher_forcing: float) -> Tensor:
-        forced = teacher_forcing > 0 and torch.rand(()) < teacher_forcing  # for all frames or for none
+        """Estimate each next frame. Teacher forcing holds for all frames or for none."""
+        forced = teacher_forcing > 0 and torch.rand(()) < teacher_forcing
         estimates: list[Tensor] = []
         for time in range(frames.shape[1] - 1):
             frame = frames[:, time] if forced or time < self.shape.observed else estimates[-1]

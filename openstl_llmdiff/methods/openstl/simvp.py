@@ -34,6 +34,7 @@ class SimVP(nn.Module):
         )
 
     def forward(self, observed: Tensor) -> Tensor:
+        """Forecast the next frames."""
         # It returns as many frames as it takes, so a longer forecast goes on from its own output.
         pieces = [observed]
         for _ in range(0, self.shape.predicted, self.shape.observed):

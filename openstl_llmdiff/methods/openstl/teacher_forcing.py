@@ -32,10 +32,12 @@ class Recurrent(nn.Module):
         """The loss of the result of `next_frames`."""
 
     def forward(self, observed: Tensor) -> Tensor:
+        """Forecast from the observed frames alone."""
         blank = observed.new_zeros(len(observed), self.shape.predicted, *observed.shape[2:])
         return self.next_frames(torch.cat([observed, blank], dim=1), 0.0)[:, -self.shape.predicted :]
 
     def training_loss(self, observed: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        """The error of each next frame, the observed ones included, as OpenSTL trains these networks."""
         frames = torch.cat([observed, target], dim=1)
         valid = torch.cat([torch.ones_like(observed, dtype=torch.bool), valid], dim=1)
         return self.error(self.next_frames(frames, self.teacher_forcing), frames[:, 1:], valid[:, 1:])
@@ -49,6 +51,7 @@ class TeacherForcingHook(Hook):
         self.updates = updates
 
     def before_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
+        """Set the chance for this update."""
         for module in runner.model.modules():
             if isinstance(module, Recurrent):
                 module.teacher_forcing = max(0.0, 1 - runner.iter / self.updates)
