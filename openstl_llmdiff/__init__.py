@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from openstl_llmdiff.checkpoints.loading import load_earthformer
     from openstl_llmdiff.evaluation.verification import score
     from openstl_llmdiff.inference import Nowcaster, load
+    from openstl_llmdiff.radar.dataset import open_radar
 
 _MODULE_OF = {
     "Nowcaster": "inference",
     "load": "inference",
     "load_earthformer": "checkpoints.loading",
+    "open_radar": "radar.dataset",
     "score": "evaluation.verification",
 }
 
@@ -29,6 +31,7 @@ __all__ = [
     "__version__",
     "load",
     "load_earthformer",
+    "open_radar",
     "registry",
     "score",
 ]

@@ -10,7 +10,7 @@ from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.units import QUANTITIES
 from openstl_llmdiff.radar.feed import observe_files
-from openstl_llmdiff.radar.opening import find_files
+from openstl_llmdiff.radar.listing import inputs_among
 from openstl_llmdiff.radar.times import parse_time
 
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
     reading = reading_from(args)
     issue_time = parse_time(args.issue_time, "--issue-time") if args.issue_time else None
-    refuse_inputs([args.out, args.gif], [args.checkpoint, *find_files(args.inputs, reading)])
+    refuse_inputs([args.out, args.gif], [args.checkpoint, *inputs_among(args.inputs, [args.out, args.gif])])
     prepare_output(args.out, ".nc")
     prepare_output(args.gif, ".gif")
 

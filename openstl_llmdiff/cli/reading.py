@@ -1,10 +1,9 @@
 """The options of every command that reads radar files."""
 
 import argparse
-from dataclasses import fields
 
 from openstl_llmdiff.cli.options import parse_override
-from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.reading import OPTIONS, Reading
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,12 +18,12 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=float, help="between the frames of a .npy file")
     add("--start", metavar="TIME", help="of the first frame of a .npy file")
     add("--time-format", metavar="PATTERN", help="how file names start, such as AQC%%y%%j%%H%%M")
-    add("--importer", metavar="NAME", help="pysteps' importer, such as bom_rf3")
+    add("--importer", metavar="NAME", help="pysteps' importer, such as saf_crri")
     add("--importer-options", nargs="+", default=[], metavar="K=V", help="the importer's arguments")
 
 
 def reading_from(args: argparse.Namespace) -> Reading:
     """The `Reading` that the options of `add_reading_arguments` describe."""
-    given = {field.name: getattr(args, field.name) for field in fields(Reading)}
+    given = {name: getattr(args, name) for name in OPTIONS}
     given["importer_options"] = dict(map(parse_override, args.importer_options))
     return Reading(**given)

@@ -21,7 +21,7 @@ from openstl_llmdiff.data.samples import SPLITS, Sample, fixed_subset, make_samp
 from openstl_llmdiff.data.schedule import Schedule
 from openstl_llmdiff.radar.conversion import Conversion
 from openstl_llmdiff.radar.frames import Part
-from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.times import show
 
@@ -85,9 +85,9 @@ class ArchiveDataset(Dataset[Sample]):
         self.scale = Scale(**scale)
         options = Reading(**reading or {})
         roots = [root] if isinstance(root, str | Path) else root
-        self.files = find_files(roots, options)
         self.name = Path(roots[0]).expanduser().resolve().name
-        self.radar = open_radar(self.files, options, self.scale)
+        self.radar = open_archive(roots, options, self.scale, strict=True)
+        self.files = self.radar.files
         self.schedule = Schedule(self.radar, self.scale.minutes, observed + predicted, val_from, test_from)
         self.conversion = Conversion(self.radar, self.scale)
         if any(np.less(self.conversion.grid.shape, self.size)):

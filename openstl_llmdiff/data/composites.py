@@ -18,7 +18,7 @@ from openstl_llmdiff.data.composite_source import Cache, CompositeSource
 from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.motion.scene import WET, SceneSettings
 from openstl_llmdiff.radar.frames import Radar
-from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.times import MINUTE, parse_time
 
@@ -112,8 +112,8 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
         self.sources = []
         for source in mixture:
             options = Reading(**source.reading or reading or {})
-            files = find_files([path / source.files for path in roots], options)
-            radar = _within(open_radar(files, options), start, end)
+            files = [path / source.files for path in roots]
+            radar = _within(open_archive(files, options, strict=True), start, end)
             self.sources.append(CompositeSource(radar, self.scene, horizon, source.coarsen, cache))
             _require_rain(self.sources[-1])
         weights = np.array([source.weight for source in mixture])

@@ -15,9 +15,9 @@ from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.data.archive import RAINY
 from openstl_llmdiff.data.samples import SPLITS
-from openstl_llmdiff.radar.conversion import Conversion, round_codes
-from openstl_llmdiff.radar.opening import find_files, open_radar
-from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.conversion import averaging_factor, block_means, round_codes
+from openstl_llmdiff.radar.frames import Frame
+from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.times import after, locate, show
 
 SCALE = Scale("rain_rate", minutes=10, pixel_km=2)
@@ -81,8 +81,8 @@ def build_radar_mini(source: Path, out: Path) -> dict[str, int]:
 def _cut(
     folder: Path, first: np.datetime64, cuts: tuple[Cut, ...]
 ) -> Iterator[tuple[str, np.datetime64, np.ndarray]]:
-    radar = open_radar(find_files([folder], Reading()), Reading(), SCALE)
-    conversion = Conversion(radar, SCALE)
+    radar = open_archive(folder, strict=True)
+    factor = averaging_factor(radar.grid, SCALE.pixel_km, radar.name)
     codes: dict[int, np.ndarray] = {}
     for cut in cuts:
         for window in range(cut.windows):
@@ -91,13 +91,19 @@ def _cut(
             if (indices < 0).any():
                 raise DataError(f"{folder} has no file for {show(times[indices < 0][0])}; copy it again.")
             for index in set(indices) - codes.keys():
-                codes[index] = _codes(conversion.linear(radar.frames[index]))
+                codes[index] = _codes(block_means(_rates(radar.frames[index]), factor))
             frames = np.stack([codes[index][:, slice(*cut.columns)] for index in indices])
             tops, lefts = (range(0, side - SIZE + 1, cut.stride) for side in frames.shape[1:])
             for top, left in product(tops, lefts):
                 tile = frames[:, top : top + SIZE, left : left + SIZE]
                 if (tile[:OBSERVED] >= RAINY).mean() >= RAINY_SHARE and tile.max() != MISSING:
                     yield cut.split, times[OBSERVED - 1], tile
+
+
+def _rates(frame: Frame) -> np.ndarray:
+    """As `Frame.linear`, but the benchmark averages FMI's -32 dBZ as the trace of rain that Z-R makes it."""
+    values = frame.read()
+    return frame.units.to_linear(np.where(frame.units.is_possible(values), values, np.nan))
 
 
 def _codes(rates: np.ndarray) -> np.ndarray:

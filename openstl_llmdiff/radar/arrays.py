@@ -8,9 +8,10 @@ import numpy as np
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.units import Units
+from openstl_llmdiff.radar.axes import plain_grid
 from openstl_llmdiff.radar.cf import from_dataset
-from openstl_llmdiff.radar.frames import Frame, Radar, join, readable
-from openstl_llmdiff.radar.grid import plain_grid
+from openstl_llmdiff.radar.frames import Frame, Radar, readable
+from openstl_llmdiff.radar.joining import join
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.times import after
 
@@ -36,11 +37,11 @@ def from_xarray(data: Any, reading: Reading | None = None) -> Radar:
     import xarray as xr
 
     with readable(_NAME):
-        dataset = data.to_dataset(name=data.name or "radar") if isinstance(data, xr.DataArray) else data
+        dataset = data.to_dataset(name=str(data.name or "radar")) if isinstance(data, xr.DataArray) else data
         zoned = {name: index for name, index in dataset.indexes.items() if getattr(index, "tz", None)}
         in_utc = {name: (dataset[name].dims, index.tz_convert(None)) for name, index in zoned.items()}
-        dataset = xr.decode_cf(dataset.assign_coords(in_utc))
-    return join([from_dataset(dataset, reading or Reading(), _NAME)], _NAME)
+        radar = from_dataset(dataset.assign_coords(in_utc), reading or Reading(), _NAME)
+    return join([radar], _NAME)
 
 
 def from_array(

@@ -10,7 +10,7 @@ from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
-from openstl_llmdiff.radar.frames import Frame, Part, Radar, readable
+from openstl_llmdiff.radar.frames import Frame, Part, Radar
 from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.reading import option
 
@@ -67,8 +67,7 @@ class Conversion:
     def codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.floating]:
         """(H, W) codes with 255 for missing, not rounded."""
         if frame.units.coded and self.factor == 1:
-            with readable(frame.source):
-                return frame.read() if part is None else frame.read(part)
+            return frame.read(part)
         return observed_codes(self.linear(frame, part))
 
     def whole_codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.uint8]:

@@ -1,21 +1,33 @@
-"""The latest frames of a folder that a radar keeps filling."""
+"""The latest frames of a folder that a radar keeps filling. Only the newest files are opened."""
 
-from collections.abc import Sequence
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
 
-from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.needs import InputNeeds
-from openstl_llmdiff.radar.observation import Observation, observe
-from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.radar.listing import Entry, Inputs, list_entries
+from openstl_llmdiff.radar.observation import LONGEST_SETBACK, Observation, observe
+from openstl_llmdiff.radar.opening import Opener
 from openstl_llmdiff.radar.reading import Reading
-from openstl_llmdiff.radar.times import MINUTE, from_iso, show
+from openstl_llmdiff.radar.times import MINUTE, from_iso, show, time_in_name
+
+_JITTER = np.timedelta64(59, "s")
+"""A name has whole minutes, and a header may have seconds."""
+_MOST_FAILURES = 200
+"""After this many files in a row that fail, a folder is not searched further back."""
+_FEW_FILES = 16
+"""Up to this many files without a time in their names are all opened. Of more, as many are tried."""
 
 
 def observe_files(
-    inputs: Sequence[str | Path],
+    inputs: Inputs,
     needs: InputNeeds,
     reading: Reading | None = None,
     issue_time: np.datetime64 | None = None,
@@ -23,20 +35,182 @@ def observe_files(
 ) -> Observation:
     """Read the frames that a method needs from files, folders and patterns.
 
+    Names, or else modification times, say which files are the newest, and their headers confirm it.
+
     Args:
-        inputs: Files, Zarr stores, folders or glob patterns.
+        inputs: A file, Zarr store, folder or glob pattern, or several.
         needs: What the method takes.
         reading: What the files do not say themselves.
         issue_time: The time of the last frame. By default, that of the newest sound one.
         max_age: Refuse a last frame that is more than this many minutes old.
 
+    Returns:
+        The frames, with a warning for each that was absent or left out.
+
     Raises:
         DataError: If the files cannot serve the method, or the feed is stale.
+        ConfigError: If `max_age` is not a positive number.
     """
-    reading = reading or Reading()
-    observation = observe(open_radar(find_files(inputs, reading), reading, needs.scale), needs, issue_time)
-    if max_age is not None and observation.issue_time is not None:
-        age = (from_iso(datetime.now(UTC)) - observation.issue_time) / MINUTE
-        if age > max_age:
-            raise DataError(f"The newest frame, of {show(observation.issue_time)} UTC, is stale.")
+    if max_age is not None and not 0 < max_age < math.inf:
+        raise ConfigError(f"--max-age is {max_age:g}; give a positive number of minutes.")
+    feed = _Feed(inputs, replace(reading or Reading(), scale=needs.scale), issue_time)
+    observation = None
+    radar = feed.recent(needs.history)
+    with suppress(DataError):
+        observation = observe(radar, needs, issue_time)
+    if (
+        observation is None
+        or observation.warnings
+        or observation.ages[0] + observation.minutes <= needs.history
+    ):
+        # The feed has stumbled, so the frames that the method needs may lie further back.
+        longer = feed.recent(needs.history + LONGEST_SETBACK, mention=needs.history)
+        if observation is None or len(longer.frames) > len(radar.frames):
+            observation = observe(longer, needs, issue_time)
+    if max_age is not None:
+        _refuse_stale(observation, max_age)
     return observation
+
+
+def _refuse_stale(observation: Observation, max_age: float) -> None:
+    if observation.issue_time is None:
+        raise DataError(
+            f"{observation.sources[-1]} has no date, which --max-age needs; give it with --start."
+        )
+    age = (from_iso(datetime.now(UTC)) - observation.issue_time) / MINUTE
+    if age > max_age:
+        raise DataError(
+            f"The feed is stale: its newest sound frame, of {show(observation.issue_time)} UTC, is "
+            f"{age:,.0f} minutes old, and --max-age is {max_age:g}; check what delivers the files."
+        )
+
+
+class _Feed:
+    """Walks back through a folder's files from the newest, or from an issue time."""
+
+    def __init__(self, inputs: Inputs, reading: Reading, issue_time: np.datetime64 | None) -> None:
+        entries = list_entries(inputs)
+        self.opener = Opener(entries, reading)
+        self.issue_time = issue_time
+        stamps = {entry: time_in_name(entry.name, reading.time_format) for entry in entries}
+        self.stamps = {entry: stamp for entry, stamp in stamps.items() if stamp is not None}
+        order = np.argsort(np.array(list(self.stamps.values()), dtype="datetime64[s]"), kind="stable")
+        stamped = list(self.stamps)
+        self.by_name = [stamped[index] for index in order[::-1]]
+        self.modified = {entry: _modified(entry) for entry in entries if entry not in self.stamps}
+        self.by_age = sorted(self.modified, key=self.modified.__getitem__, reverse=True)
+        self.end: np.datetime64 | None = None
+        """The newest time found so far, up to the issue time."""
+
+    def recent(self, minutes: float, mention: float | None = None) -> Radar:
+        """The frames of the last `minutes`, with the files left out in the last `mention` minutes."""
+        reach = np.timedelta64(round(minutes * 60), "s")
+        self._walk(self._from_issue_time(), reach)
+        self._walk(self.by_age, reach)
+        if self.by_age and not self._ages_agree_with_headers(reach):
+            for entry in self.by_age:
+                self._open(entry)
+        if self.end is None:
+            return self.opener.radar()
+        self._refuse_if_down(self.end)
+        since = self.end - np.timedelta64(round((mention or minutes) * 60), "s") - _JITTER
+        return self.opener.radar(lambda entry: self._is_recent(entry, since))
+
+    def _open(self, entry: Entry) -> np.ndarray | None:
+        """A file's times up to the issue time, or None if it cannot be used."""
+        if (part := self.opener.open(entry)) is None:
+            return None
+        times = part.times if self.issue_time is None else part.times[part.times <= self.issue_time + _JITTER]
+        if len(times) and (self.end is None or times[-1] > self.end):
+            self.end = times[-1]
+        return times
+
+    def _from_issue_time(self) -> list[Entry]:
+        """Without the files whose names are too late. Names may be in local time, or end a long file."""
+        if self.issue_time is None:
+            return self.by_name
+        for entry in self.by_name[:_MOST_FAILURES]:
+            if self.stamps[entry] <= self.issue_time:
+                break
+            if part := self.opener.open(entry):
+                ahead = max(self.stamps[entry] - part.times[0], np.timedelta64(0, "s"))
+                if part.times[0] > self.issue_time + _JITTER:
+                    del self.opener.parts[entry]
+                latest = self.issue_time + ahead + _JITTER
+                return [entry for entry in self.by_name if self.stamps[entry] <= latest] or self.by_name[-1:]
+        return self.by_name
+
+    def _walk(self, entries: list[Entry], reach: np.timedelta64) -> None:
+        """Open `entries`, which are newest first, until the frames go back by `reach`."""
+        oldest_name, failures = None, 0
+        for entry in entries:
+            stamp = self.stamps.get(entry)
+            if failures >= _MOST_FAILURES or (
+                stamp is not None and oldest_name is not None and stamp < oldest_name
+            ):
+                return
+            times = self._open(entry)
+            failures = failures + 1 if times is None and stamp is not None else 0
+            if times is None or not len(times) or self.end is None:
+                continue
+            lacking = times[0] - (self.end - reach)
+            if stamp is None and lacking < -_JITTER:
+                return
+            if stamp is not None and (len(times) == 1 or lacking <= 0):
+                # Files that share this name's time, such as a packed copy, are still opened.
+                oldest_name = stamp - max(lacking + _JITTER, np.timedelta64(0, "s"))
+
+    def _ages_agree_with_headers(self, reach: np.timedelta64) -> bool:
+        """Copying a folder gives its files new modification times, in the order of the copy."""
+        if len(self.by_age) <= _FEW_FILES:
+            return False
+        unopened = [entry for entry in self.by_age if entry not in self.opener.parts]
+        unopened = [entry for entry in unopened if entry not in self.opener.failures]
+        if not unopened or self.end is None:
+            return True
+        ends_by_name = [choose(unopened, key=_natural_order) for choose in (min, max)]
+        start = self.end - reach
+        for entry in (*ends_by_name, *unopened[:: max(1, len(unopened) // _FEW_FILES)]):
+            times = self._open(entry)
+            if times is not None and len(times) and times[-1] >= start:
+                return False
+            self.opener.parts.pop(entry, None)
+        return True
+
+    def _refuse_if_down(self, end: np.datetime64) -> None:
+        """Refuse to fall back on old files when the feed's own newer ones cannot be used."""
+        sound = [entry for entry in self.opener.parts if entry in self.stamps]
+        if not sound or self.issue_time is not None:
+            return
+        newest = max(sound, key=self.stamps.__getitem__)
+        for entry in self.opener.damaged([newest]):
+            is_later = (
+                entry in self.stamps and self.stamps[entry] - self.stamps[newest] > LONGEST_SETBACK * MINUTE
+            )
+            if is_later and entry.family == newest.family and end <= self.opener.parts[newest].times[-1]:
+                raise self.opener.failures[entry]
+
+    def _is_recent(self, entry: Entry, since: np.datetime64) -> bool:
+        """Whether a file that was left out would have been among the frames."""
+        parts = self.opener.parts
+        if entry in parts:
+            return bool(parts[entry].times[-1] >= since)
+        in_use = [other for other, part in parts.items() if part.times[-1] >= since]
+        if entry in self.modified:
+            return self.modified[entry] >= min(map(_modified, in_use))
+        if self.issue_time is not None and self.stamps[entry] > self.issue_time + _JITTER:
+            return False
+        return bool(self.stamps[entry] >= min([since, *(self.stamps.get(other, since) for other in in_use)]))
+
+
+def _modified(entry: Entry) -> float:
+    """A file that has been removed since the folder was listed counts as the oldest."""
+    try:
+        return os.stat(entry.path).st_mtime  # noqa: PTH116
+    except OSError:
+        return 0
+
+
+def _natural_order(entry: Entry) -> list[tuple[int, str]]:
+    """Sorts 9.nc before 10.nc."""
+    return [(len(piece), piece) for piece in re.findall(r"\d+|\D+", entry.path)]

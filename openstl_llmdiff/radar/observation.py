@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
-from openstl_llmdiff.radar.frames import Frame, Radar
+from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid
+from openstl_llmdiff.radar.plausibility import check_rain_is_not_scaled_down
 from openstl_llmdiff.radar.reading import option
-from openstl_llmdiff.radar.screening import Screen
+from openstl_llmdiff.radar.screening import Screen, as_warning
 from openstl_llmdiff.radar.selection import absent_times, select
 from openstl_llmdiff.radar.times import MINUTE, after, show
 
@@ -81,14 +82,17 @@ def observe(radar: Radar, needs: InputNeeds, issue_time: np.datetime64 | None = 
     chosen, minutes = _sound_frames(screen, needs, issue_time)
 
     frames = [screen.radar.frames[index] for index in chosen]
-    _check_quantity(frames, needs)
+    for frame in frames:
+        frame.require_quantity(needs.quantity)
+    values = np.stack([screen.values(index) for index in chosen])
+    check_rain_is_not_scaled_down(values, frames[-1].units, radar.name)
     times = radar.times[chosen]
     absent = absent_times(radar.times, times, minutes) if radar.dated else []
     gaps = [f"There is no frame at {show(time)}." for time in absent]
-    left_out = [f"Left out: {fault}." for fault in (*radar.skipped, *screen.faults)]
+    left_out = [as_warning(fault) for fault in (*radar.skipped, *screen.faults)]
     is_coded = all(frame.units.coded for frame in frames)
     return Observation(
-        frames=np.stack([screen.values(index) for index in chosen]),
+        frames=values,
         ages=(times[-1] - times) / MINUTE,
         minutes=minutes,
         issue_time=times[-1] if radar.dated else None,
@@ -110,13 +114,13 @@ def _sound_frames(
         faults = [*screen.faults[::-1], *radar.skipped]
         setback = (radar.times[-1] - radar.times[remaining[-1]]) / MINUTE if len(remaining) else np.inf
         if setback > LONGEST_SETBACK:
-            raise DataError(f"No recent frame can be used: {faults[0]}; check the feed and its options.")
+            raise DataError(faults[0])
         try:
             positions, minutes = select(radar.times[remaining], needs, issue_time, radar.name)
         except DataError as error:
             if not faults:
                 raise
-            raise DataError(f"Left out: {faults[0]}, so {error}") from error
+            raise DataError(f"{as_warning(faults[0]).removesuffix('.')}, and then {error}") from error
         if screen.passes(remaining[positions]):
             return remaining[positions], minutes
 
@@ -127,16 +131,6 @@ def _in_terms_of(radar: Radar, needs: InputNeeds) -> Radar:
         return radar
     frames = [frame._replace(units=replace(frame.units, zr=MARSHALL_PALMER)) for frame in radar.frames]
     return replace(radar, frames=frames)
-
-
-def _check_quantity(frames: list[Frame], needs: InputNeeds) -> None:
-    for frame in frames:
-        if not frame.units.converts_to(needs.quantity):
-            raise DataError(
-                f"{frame.source} holds {frame.units}, which cannot be converted to the model's "
-                f"{Units(needs.quantity)}; use a model trained on that quantity, "
-                f"or correct the units with {option('units')}."
-            )
 
 
 def _check_pixel(radar: Radar, needs: InputNeeds) -> None:

@@ -1,66 +1,133 @@
-"""From the files, folders and patterns that a user names to one sequence of frames."""
+"""From the files that a user names to one sequence of frames."""
 
-import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.radar.cf import open_cf
-from openstl_llmdiff.radar.frames import Radar, join
-from openstl_llmdiff.radar.npy import open_npy
-from openstl_llmdiff.radar.reading import Reading, option
-from openstl_llmdiff.radar.services import importer_for, open_service
-from openstl_llmdiff.radar.signature import is_forecast
+from openstl_llmdiff.core.text import counted
+from openstl_llmdiff.radar.files import NotObservedError
+from openstl_llmdiff.radar.formats import UnknownFormatError, open_file
+from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.radar.joining import join, other_grid
+from openstl_llmdiff.radar.listing import Entry, Inputs, list_entries
+from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.signature import OwnForecastError
+from openstl_llmdiff.radar.times import require_time_in_name
 
-SUFFIXES = (".nc", ".nc4", ".npy", ".h5", ".hdf", ".hdf5", ".pgm", ".pgm.gz", ".grib2")
 
+def open_archive(
+    inputs: Inputs, reading: Reading | None = None, scale: Scale | None = None, strict: bool = False
+) -> Radar:
+    """Read the headers of all files. Forecasts and foreign files in a folder are passed over.
 
-def find_files(inputs: Sequence[str | Path], reading: Reading) -> list[Path]:
-    """The files and Zarr stores that `inputs` name. Folders are searched at every depth.
+    Args:
+        inputs: A file, Zarr store, folder or glob pattern, or several.
+        reading: What the files do not say themselves.
+        scale: What a .npy file of plain codes stands for.
+        strict: Refuse a damaged file, or one on another grid than the newest, in place of leaving it out.
 
-    Our own forecasts are left out of folders and patterns.
+    Returns:
+        The frames, with a sentence in `skipped` for each file that was left out.
+
+    Raises:
+        DataError: If no file can be used, or the files are of several products.
     """
-    found: list[Path] = []
-    for name in inputs:
-        path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise DataError(f"{name} does not exist; name radar files, or a folder of them.")
-        files = [file for match in matches for file in _files_in(match, any_name=bool(reading.importer))]
-        if not files:
-            raise DataError(
-                f"{name} holds no Zarr store and no file that ends in {', '.join(SUFFIXES)}; "
-                f"for another format, name pysteps' importer with {option('importer')}."
-            )
-        # ** matches a folder and its files, so some come twice.
-        radar = [file for file in dict.fromkeys(files) if not is_forecast(file)]
-        if not radar:
-            what = "is a forecast" if path.is_file() else "holds only forecasts"
-            raise DataError(f"{name} {what} that llmdiff wrote; name observed radar, or a folder with some.")
-        found += radar
-    return found
+    opener = Opener(list_entries(inputs), replace(reading or Reading(), scale=scale))
+    for entry in opener.entries:
+        opener.open(entry)
+    radar = opener.radar()
+    if strict and radar.skipped:
+        raise DataError(radar.skipped[0])
+    return radar
 
 
-def _files_in(path: Path, any_name: bool) -> Iterator[Path]:
-    if not path.is_dir() or any((path / name).exists() for name in ("zarr.json", ".zgroup")):
-        yield path
-        return
-    for child in sorted(path.iterdir()):
-        if not child.name.startswith(".") and (
-            any_name or child.name.lower().endswith(SUFFIXES) or child.is_dir()
-        ):
-            yield from _files_in(child, any_name)
+class Opener:
+    """Opens the files that it is asked to, each once, and joins those that belong together.
 
+    Attributes:
+        entries: All files on offer.
+        parts: The frames of each file that has opened.
+        failures: The error of each that has not.
+    """
 
-def open_radar(files: Sequence[Path], reading: Reading, scale: Scale | None = None) -> Radar:
-    """The frames of `files`, which share a format. `scale` says what plain codes stand for."""
-    first, others = files[0], len(files) - 1
-    name = f"{first} with {others} more file{'s' * (others > 1)}" if others else str(first)
-    # A packed archive takes the place of files for which the config may name an importer.
-    is_packed = not others and first.suffix == ".nc"
-    if importer := None if is_packed else reading.importer or importer_for(first):
-        return join([open_service(files, importer, reading)], name)
-    if first.suffix.lower() == ".npy":
-        return join((open_npy(path, reading, scale, alone=not others) for path in files), name)
-    return join((open_cf(path, reading) for path in files), name)
+    def __init__(self, entries: Sequence[Entry], reading: Reading) -> None:
+        self.entries = entries
+        # One start cannot be that of several files.
+        self.reading = reading if len(entries) == 1 else replace(reading, start=None)
+        self.parts: dict[Entry, Radar] = {}
+        self.failures: dict[Entry, DataError] = {}
+
+    def open(self, entry: Entry) -> Radar | None:
+        """The frames of one file in order of time, or None if it cannot be used."""
+        if entry not in self.parts and entry not in self.failures:
+            try:
+                part = open_file(Path(entry.path), self.reading)
+                self.parts[entry] = replace(part, frames=sorted(part.frames, key=lambda frame: frame.time))
+            except DataError as error:
+                if entry.is_named and isinstance(error, OwnForecastError):
+                    raise
+                self.failures[entry] = error.with_traceback(None)
+        return self.parts.get(entry)
+
+    def radar(self, matters: Callable[[Entry], bool] = lambda entry: True) -> Radar:
+        """The frames of the opened files that share the grid of the newest.
+
+        Args:
+            matters: Whether a file that was left out is worth a mention.
+
+        Raises:
+            DataError: If none has opened, or two products run side by side.
+        """
+        if not self.parts:
+            raise self._first_failure()
+        if len(self.parts) > 1:
+            for entry in (entry for entry, part in self.parts.items() if not part.dated):
+                require_time_in_name(Path(entry.path), self.reading.time_format)
+        main, others = self._by_grid()
+        parts = [self.parts[entry] for entry in main]
+        skipped = [str(self.failures[entry]) for entry in self.damaged(main) if matters(entry)]
+        skipped += [other_grid(self.parts[entry], parts[-1]) for entry in others if matters(entry)]
+        name = parts[0].name
+        if len(parts) > 1:
+            name += f" with {counted(len(parts) - 1, 'more file')}"
+        return replace(join(parts, name), skipped=tuple(skipped))
+
+    def damaged(self, sound: Sequence[Entry]) -> list[Entry]:
+        """The files that failed, but for forecasts and for those that are foreign to the `sound` ones."""
+        families = {entry.family for entry in sound}
+        suffixes = {Path(family).suffix for family in families}
+        return [
+            entry
+            for entry, error in self.failures.items()
+            if not isinstance(error, NotObservedError)
+            if entry.is_named or entry.family in families or Path(entry.family).suffix in suffixes
+        ]
+
+    def _by_grid(self) -> tuple[list[Entry], list[Entry]]:
+        """The files on the grid of the newest frame, oldest first, and the other files."""
+        products: list[list[Entry]] = []
+        for entry in sorted(self.parts, key=lambda entry: self.parts[entry].times[-1]):
+            grid = self.parts[entry].grid
+            product = next((files for files in products if self.parts[files[0]].grid.matches(grid)), None)
+            if product is None:
+                products.append([entry])
+            else:
+                product.append(entry)
+        products.sort(key=lambda files: (self.parts[files[-1]].times[-1], len(files)))
+        *rivals, main = products
+        start = self.parts[main[0]].times[0]
+        for rival in rivals:
+            if sum((self.parts[entry].times >= start).sum() for entry in rival) > 1:
+                raise DataError(other_grid(self.parts[rival[-1]], self.parts[main[-1]]))
+        return main, [entry for rival in rivals for entry in rival]
+
+    def _first_failure(self) -> DataError:
+        """The most telling one: that of a radar file, before that of a forecast or a foreign file."""
+        errors = list(self.failures.values())
+        if len(errors) > 1 and all(isinstance(error, OwnForecastError) for error in errors):
+            return DataError("The input holds only forecasts that llmdiff wrote; name observed radar.")
+        if isinstance(errors[0], OwnForecastError) and len(errors) == 1:
+            return DataError(f"The input holds only forecasts: {errors[0]}")
+        return min(errors, key=lambda e: (isinstance(e, UnknownFormatError), isinstance(e, NotObservedError)))

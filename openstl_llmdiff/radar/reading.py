@@ -1,20 +1,44 @@
 """What a user says about files that do not say it themselves."""
 
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import QUANTITIES, Units, parse_units
 
+NOT_RAIN = re.compile(
+    r"hail|\bmesh|snow_?depth|precipitable|echo.?top|velocity|uncertain|error|_std\b|quality.?ind|probab",
+    re.IGNORECASE,
+)
+"""Words in the name of a product that is not rain, even if its units are those of rain."""
 _EXAMPLES = "mm/h, mm, mm/5min, dBZ or kg/m2"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Each field is an option of `llmdiff predict`, and a key of a dataset's `reading`."""
+    """What radar files do not say, or say wrongly.
+
+    Each field but `scale` is an option of the commands, and a key of a dataset's `reading`.
+
+    Attributes:
+        variable: The variable of NetCDF or Zarr, the quantity of ODIM, or the band of a GeoTIFF.
+        units: Of the decoded values, such as "mm/h" or "dBZ".
+        nodata: The stored number that means no coverage.
+        undetect: The stored number that means dry.
+        zr: `a` and `b` of Z = a R^b.
+        pixel_km: The size of a pixel on the ground.
+        minutes: Between the frames of a .npy file.
+        start: The time of the first frame of a single .npy file.
+        time_format: How the files' names start, for `strptime`.
+        importer: The name of one of pysteps' importers.
+        importer_options: Its arguments.
+        scale: The model's, which says what a .npy file of plain codes stands for.
+    """
 
     variable: str | None = None
     units: str | None = None
@@ -27,6 +51,7 @@ class Reading:
     time_format: str | None = None
     importer: str | None = None
     importer_options: Mapping[str, Any] = field(default_factory=dict)
+    scale: Scale | None = None
 
     def __post_init__(self) -> None:
         if self.zr is not None and len(self.zr) != 2:
@@ -35,6 +60,11 @@ class Reading:
             for value in values or ():
                 if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
                     raise ConfigError(f"{option(name)} has {value!r}; give a positive number.")
+        for name, value in {"nodata": self.nodata, "undetect": self.undetect}.items():
+            if value is not None and not isinstance(value, Real):
+                raise ConfigError(f"{option(name)} is {value!r}; give a number.")
+        if self.nodata is not None and self.nodata == self.undetect:
+            raise ConfigError(f"--nodata and --undetect are both {self.nodata:g}; give each its own value.")
 
     def units_of(self, source: object, stated: object = None, names: str = "", **known: Any) -> Units:
         """The user's units, or else those that `source` states. `known` are further fields of `Units`."""
@@ -50,6 +80,9 @@ class Reading:
         if self.zr is not None:
             known["zr"] = (float(self.zr[0]), float(self.zr[1]))
         return replace(units, **known)
+
+
+OPTIONS = tuple(field.name for field in fields(Reading) if field.name != "scale")
 
 
 def option(name: str) -> str:

@@ -5,10 +5,9 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.radar.plausibility import WET
 from openstl_llmdiff.radar.times import show
 
-WET = 0.05
-"""mm/h. This lies above 0 dBZ, a common code for no echo."""
 RAIN = 0.5
 """mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
 WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
@@ -17,11 +16,16 @@ PICTURE_PIXELS, PICTURE_LEVELS = 50, 4
 """With fewer wet pixels or distinct rates, two frames can be equal by chance, as under fixed clutter."""
 
 
+def as_warning(fault: str) -> str:
+    """A sentence that would refuse a file, with its way out replaced by what was done."""
+    return f"{fault.rpartition('; ')[0]}, so it is left out."
+
+
 class Screen:
     """Reads frames of `radar`, each once, and keeps track of those that are left out.
 
     Attributes:
-        faults: For each frame left out, a clause that names it and says why.
+        faults: For each frame left out, a sentence that names it, says why, and gives a way out.
     """
 
     def __init__(self, radar: Radar) -> None:
@@ -52,6 +56,13 @@ class Screen:
                 previous = index
         return bool(self._is_kept[chosen].all())
 
+    def drop_repeated_times(self) -> None:
+        """Keep at most one frame for each time. Only frames that share a time are read."""
+        times = self.radar.times
+        for index in np.flatnonzero(times[1:] == times[:-1]):
+            self._screen_time(index)
+            self._values.clear()
+
     def _screen_time(self, index: int) -> None:
         """Keep at most one readable frame for the time of this one."""
         same_time = np.flatnonzero(self._is_kept & (self.radar.times == self.radar.times[index]))
@@ -63,22 +74,27 @@ class Screen:
         if not all(_are_equal(self.values(first), self.values(other)) for other in others):
             sources = " and ".join(dict.fromkeys(self.radar.frames[other].source for other in readable))
             time = show(self.radar.times[index])
-            self._leave_out(first, f"the time {time} is repeated in {sources}, with different values")
+            fault = f"The time {time} is repeated in {sources}, with different values"
+            self._leave_out(first, f"{fault}; keep one frame for each time.")
 
     def _is_readable(self, index: int) -> bool:
         try:
             if np.isnan(self.values(index)).all():
-                self._leave_out(index, f"every pixel of {self._name(index)} is missing")
+                self._leave_out(
+                    index, f"Every pixel of {self._name(index)} is missing; give frames with coverage."
+                )
         except DataError as error:
-            self._leave_out(index, str(error).removesuffix("."))
+            self._leave_out(index, str(error))
         return bool(self._is_kept[index])
 
     def _screen_change(self, previous: int, index: int) -> None:
         before, now = self.values(previous), self.values(index)
         if _has_vanished(before, now, self.radar.grid.pixel_km):
-            self._leave_out(index, f"{self._name(index)} is suddenly empty after widespread rain")
+            self._leave_out(
+                index, f"{self._name(index)} is suddenly empty after widespread rain; check the feed."
+            )
         elif self.radar.dated and _are_equal(before, now) and _is_picture(now):
-            self._leave_out(index, f"{self._name(index)} repeats the picture before it")
+            self._leave_out(index, f"{self._name(index)} repeats the picture before it; check the feed.")
 
     def _leave_out(self, index: int, fault: str) -> None:
         self._is_kept[index] = False

@@ -103,7 +103,9 @@ def test_a_sample_of_a_large_grid_reads_only_its_own_pixels(name, make_rain, tmp
 
     for dataset, first, (top, left), row in (train, 0, corner, 3 * 50), (test, 5, (4, 17), 0):
         sizes.clear()
-        dataset.radar.frames[:] = [frame._replace(read=counted(frame.read)) for frame in dataset.radar.frames]
+        dataset.radar.frames[:] = [
+            frame._replace(stored=counted(frame.stored)) for frame in dataset.radar.frames
+        ]
         sample = dataset[1]
         frames = torch.cat([sample["observed"], sample["target"]])[:, 0]
         np.testing.assert_array_equal(frames, codes[first : first + 5, top : top + 16, left : left + 16])

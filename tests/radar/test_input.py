@@ -8,11 +8,13 @@ import pytest
 import xarray as xr
 
 from openstl_llmdiff import InputError
+from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.data import Scale
 from openstl_llmdiff.inference import Nowcaster
 from openstl_llmdiff.methods.extrapolation.method import Extrapolation
-from openstl_llmdiff.radar.latest import observe
-from openstl_llmdiff.radar.opening import find_files, open_radar
+from openstl_llmdiff.radar.conversion import averaging_factor, block_means, observed_codes
+from openstl_llmdiff.radar.feed import observe_files
+from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 
 SCALE = Scale("rain_rate", minutes=10, pixel_km=2)
@@ -25,8 +27,9 @@ def forecast(rain):
 
 
 def model_input(*inputs, scale=SCALE, **options):
-    reading = Reading(**options)
-    return observe(open_radar(find_files(inputs, reading), reading, scale), scale, 3).codes
+    observation = observe_files(inputs, InputNeeds.fixed(scale, 3, 30, 30), Reading(**options))
+    factor = averaging_factor(observation.grid, scale.pixel_km, "the input")
+    return np.stack([observed_codes(block_means(frame, factor)) for frame in observation.frames])
 
 
 def codes_of(rain):
@@ -181,7 +184,7 @@ def test_an_archive_keeps_its_coordinates_once_and_not_for_each_file(make_rain, 
         frame.to_netcdf(tmp_path / f"{index}.nc")
     model_input(tmp_path)  # so that imports are not counted
     tracemalloc.start()
-    radar = open_radar(find_files([tmp_path], Reading()), Reading(), SCALE)
+    radar = open_archive(tmp_path)
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(radar.frames) == 6 and kept < 4 * (lat.nbytes + lon.nbytes)
@@ -210,7 +213,7 @@ REFUSED = {
     "360_day calendar": lambda make: timed(make(), lambda m: cftime.Datetime360Day(2020, 7, 1, 12, m)),
     "has the axes": lambda make: make().expand_dims(z=2),
     r"several variables .* \(raw, corrected\)": lambda make: xr.Dataset({"raw": make(), "corrected": make()}),
-    "every pixel .* is missing": lambda make: in_units(make() * np.nan, "mm/h"),
+    "Every pixel .* is missing": lambda make: in_units(make() * np.nan, "mm/h"),
 }
 
 
@@ -224,7 +227,7 @@ def test_one_sentence_names_the_cause(cause, make_rain):
 def test_files_that_do_not_belong_together_or_cannot_be_read_are_named(rain, tmp_path):
     rain[:2].to_netcdf(tmp_path / "a.nc")
     rain[2:].assign_coords(x=in_units(rain.x + 100, "km")).to_netcdf(tmp_path / "b.nc")
-    with pytest.raises(InputError, match=r"b\.nc .* another grid"):
+    with pytest.raises(InputError, match=r"a\.nc .* another grid than .*b\.nc"):
         model_input(tmp_path)
     (tmp_path / "b.nc").write_bytes((tmp_path / "a.nc").read_bytes()[:900])
     with pytest.raises(InputError, match=r"b\.nc cannot be read"):

@@ -6,7 +6,7 @@ from PIL import Image
 
 import openstl_llmdiff as ol
 from openstl_llmdiff.data import Scale
-from openstl_llmdiff.radar.opening import find_files
+from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 
 pytestmark = pytest.mark.filterwarnings("ignore:The ioos_sos checker is deprecated")
@@ -67,7 +67,7 @@ def test_predict_writes_cf_netcdf_and_a_gif_for_any_grid_and_horizon(
     assert product.reflectivity.shape == (2, 3, 20, 18)
     assert product.time[-1] == np.datetime64("2020-07-01T12:55")
     assert (product.y[0], product.x[0]) == (499, 1)
-    assert product[product.reflectivity.grid_mapping].attrs == MERCATOR
+    assert product[product.reflectivity.grid_mapping].attrs.items() >= MERCATOR.items()
     reached = (product.reflectivity >= 15).mean("member").where(product.no_coverage == 0)
     np.testing.assert_array_equal(product.exceedance_probability[0], reached)
     with Image.open(gif) as picture:
@@ -140,8 +140,8 @@ def test_forecasts_in_the_input_folder_are_not_radar(checkpoint, rain, llmdiff, 
     first = xr.load_dataset(out)
     llmdiff("predict", checkpoint, tmp_path, "--out", out)
     xr.testing.assert_equal(xr.load_dataset(out), first)
-    assert find_files([tmp_path / "*.nc"], Reading()) == [radar]
-    assert find_files([tmp_path], Reading(importer="mch_gif")) == [radar]
+    assert open_archive(tmp_path / "*.nc").files == [radar]
+    assert open_archive(tmp_path, Reading(importer="mch_gif"), strict=True).files == [radar]
     assert "next.nc is a forecast" in refusal("predict", checkpoint, radar, out, "--out", tmp_path / "b.nc")
     radar.unlink()
     assert "holds only forecasts" in refusal("predict", checkpoint, tmp_path, "--out", out)

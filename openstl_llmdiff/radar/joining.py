@@ -1,0 +1,109 @@
+"""One sequence from the frames of several files, with each accumulation's true period."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.radar.coding import Coding
+from openstl_llmdiff.radar.frames import Frame, Part, Radar
+from openstl_llmdiff.radar.times import MINUTE, Times, nominal_step
+
+_RUN = 3
+"""This many equal steps in a row show that a feed has changed its step."""
+
+
+def join(parts: Iterable[Radar], name: str) -> Radar:
+    """Sort the frames of `parts` by time, and settle the periods of accumulations.
+
+    Args:
+        parts: Frames on one grid.
+        name: What messages call the result.
+
+    Raises:
+        DataError: If the grids differ, or there is no frame.
+    """
+    first, frames = None, []
+    for part in parts:
+        first = first or part
+        if not first.grid.matches(part.grid):
+            raise DataError(other_grid(part, first))
+        frames += part.frames
+    if first is None or not frames:
+        raise DataError(f"{name} holds no frames; give other files.")
+    frames.sort(key=lambda frame: frame.time)
+    return replace(first, name=name, frames=_with_periods(_differenced(frames)))
+
+
+def other_grid(part: Radar, main: Radar) -> str:
+    """The sentence for a file that does not lie on the grid of the others."""
+    return (
+        f"{part.name} ({part.grid}) lies on another grid than {main.name} ({main.grid}); "
+        "give the files of one product only."
+    )
+
+
+def _differenced(frames: list[Frame]) -> list[Frame]:
+    """Running totals, which are sums that share their start, become the sums between them."""
+    runs: dict[np.datetime64, list[Frame]] = {}
+    others = []
+    for frame in frames:
+        if frame.units.quantity == "accumulation" and frame.since is not None:
+            runs.setdefault(frame.since, []).append(frame)
+        else:
+            others.append(frame)
+    step = nominal_step(np.array([frame.time for frame in frames]))
+    has_totals = any(run[0].time != run[-1].time for run in runs.values())
+    if not has_totals or step is None:
+        return frames
+    for since, run in runs.items():
+        # The first total of a run is recent rain only if the run began one step before it.
+        if 0 < (run[0].time - since) / MINUTE < 1.5 * step:
+            others.append(run[0])
+        for earlier, later in zip(run, run[1:], strict=False):  # noqa: RUF007
+            if later.time != earlier.time:
+                others.append(_increase(earlier, later))
+    return sorted(others, key=lambda frame: frame.time)
+
+
+def _increase(earlier: Frame, later: Frame) -> Frame:
+    units = replace(later.units, minutes=float((later.time - earlier.time) / MINUTE))
+    stored = partial(_read_increase, earlier, later)
+    return later._replace(stored=stored, units=units, coding=Coding(), since=earlier.time)
+
+
+def _read_increase(earlier: Frame, later: Frame, part: Part | None = None) -> np.ndarray:
+    before, after = earlier.read(part), later.read(part)
+    is_known = earlier.units.is_possible(before) & later.units.is_possible(after)
+    # Rounding can make a total shrink a little.
+    return np.where(is_known, np.maximum(after - before, 0), np.nan)
+
+
+def _with_periods(frames: list[Frame]) -> list[Frame]:
+    """An accumulation that states no period lasts one time step: the step around its own time."""
+    if not any(map(_lacks_period, frames)):
+        return frames
+    times = np.unique(np.array([frame.time for frame in frames]))
+    usual = nominal_step(times)
+    return [
+        frame._replace(units=replace(frame.units, minutes=_step_at(frame.time, times, usual)))
+        if _lacks_period(frame) and usual is not None
+        else frame
+        for frame in frames
+    ]
+
+
+def _lacks_period(frame: Frame) -> bool:
+    return frame.units.quantity == "accumulation" and frame.units.minutes is None
+
+
+def _step_at(time: np.datetime64, times: Times, usual: float) -> float:
+    """The `usual` step, unless `time` lies in a run of shorter ones. Longer steps may be gaps."""
+    index = int(times.searchsorted(time))
+    for start in range(max(0, index - _RUN), min(index + 1, len(times) - _RUN)):
+        run = times[start : start + _RUN + 1]
+        if np.diff(run).max() / MINUTE < 0.75 * usual:
+            return nominal_step(run) or usual
+    return usual

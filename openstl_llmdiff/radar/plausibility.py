@@ -1,0 +1,80 @@
+"""Values that show a file's units or coding to be other than it says."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.units import Units
+from openstl_llmdiff.radar.reading import option
+
+WET = 0.05
+"""mm/h. This lies above 0 dBZ, a common code for no echo."""
+HEAVIEST = 1000
+"""mm/h, or 71 dBZ. Hail and clutter reach this in single pixels, but never in much of the rain."""
+LOWEST_MARKER = 95
+"""A high number that marks missing pixels is at least this: 95.5 dBZ, 255, 999, 65535."""
+SAMPLE_PIXELS = 2**14
+
+
+def sample_of(frame: np.ndarray) -> np.ndarray:
+    """Evenly spread pixels of a frame, enough to judge the shares below."""
+    stride = max(1, math.isqrt(frame.size // SAMPLE_PIXELS))
+    return frame[::stride, ::stride]
+
+
+def check_values(values: NDArray[np.float32], units: Units, source: str) -> None:
+    """Refuse a frame whose rain is impossible, or whose dry pixels cannot be told from missing ones.
+
+    Args:
+        values: A sample of the frame, in `units`, with NaN where the file declares no coverage.
+        units: What the values are said to be.
+        source: What errors call the frame.
+
+    Raises:
+        DataError: With the option that settles it.
+    """
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return
+    with np.errstate(over="ignore"):
+        rates = units.to_linear(values)
+    highest = values.max()
+    is_marker = (values == highest) & (highest >= LOWEST_MARKER)
+    rain = rates[(rates >= WET) & ~is_marker]
+    if np.count_nonzero(rain > HEAVIEST) > max(2, 0.05 * len(rain)):
+        raise DataError(
+            f"{source} holds impossible rain if it is {units}, as much of it is over {HEAVIEST} mm/h; "
+            f"give the right units with {option('units')}, or the value for no coverage with --nodata."
+        )
+    is_possible = units.is_possible(values)
+    if (~is_possible).mean() >= 0.25 and not _has_dry_floor(rates[is_possible]):
+        markers = " and ".join(f"{marker:g}" for marker in np.unique(values[~is_possible])[:3])
+        raise DataError(
+            f"{source} is filled with {markers}, and does not say what is dry and what is not covered; "
+            f"give the stored value of each with {option('undetect')} and --nodata."
+        )
+
+
+def check_rain_is_not_scaled_down(frames: NDArray[np.float32], units: Units, source: str) -> None:
+    """Refuse (T, H, W) mm/h that hold a whole field of rain far below what a radar detects.
+
+    That is how kg m-2 s-1 look when they are labelled mm/h, and they would give an all-clear.
+    """
+    if units.quantity == "reflectivity" or (frames[-1] >= WET).any():
+        return
+    faint = frames[frames > 0]
+    heaviest_flux, lightest_flux = 150 / 3600, 1 / 3600
+    if len(faint) and lightest_flux < faint.max() < heaviest_flux and np.median(faint) < 10 * lightest_flux:
+        levels = np.unique(faint)
+        if len(levels) >= 20 and levels[0] < lightest_flux / 2:
+            raise DataError(
+                f"{source} holds impossibly faint rain if it is {units}, up to {faint.max():.2g} mm/h; "
+                f"give the right units with {option('units')}, such as 'kg m-2 s-1'."
+            )
+
+
+def _has_dry_floor(rates: NDArray[np.float32]) -> bool:
+    """Whether dry pixels have a value of their own, which many of them share."""
+    return bool(len(rates) and rates.min() < WET and (rates == rates.min()).mean() >= 0.01)
