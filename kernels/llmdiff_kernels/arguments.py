@@ -31,14 +31,16 @@ def require_dropout(dropout: float) -> None:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
 
 
-def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The type in which a matrix product would read a tensor of that type: autocast's, where it is on."""
-    eligible = dtype.is_floating_point and dtype != torch.float64 and device.type != "meta"
-    if eligible and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return dtype
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The type in which a matrix product would read `x`: autocast's where that is on, and else its own."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return x.dtype
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device_type) if eligible else x.dtype
 
 
 def autocast(x: Tensor) -> Tensor:
     """`x` in its `autocast_dtype`."""
-    return x.to(autocast_dtype(x.dtype, x.device))
+    dtype = autocast_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)

@@ -4,11 +4,11 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
-from torch import Tensor
 
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -52,36 +52,37 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return "triton"
 
 
-def runs_kernel(backend: str, tensors: Iterable[Tensor | None], limits: Limits) -> bool:
+def runs_kernel(backend: str, tensors: Sequence[Any], limits: Limits) -> bool:
     """Say whether one call of an operator goes to its kernel.
 
     Args:
         backend: The setting, as for `resolve_backend`.
-        tensors: The call's floating-point arguments. The first one gives the device.
+        tensors: The call's floating-point tensors, with None for those left out. The first gives the device.
         limits: The kernel's limits, past which "auto" means plain PyTorch.
 
     Raises:
         ValueError: If the setting is "triton", and the kernel cannot serve this call.
     """
-    given = [tensor for tensor in tensors if tensor is not None]
-    if resolve_backend(backend, given[0].device) == "torch":
+    if backend == "auto" and tensors[0].is_cpu:  # the usual case, in which a small layer has no time to spare
+        return False
+    if resolve_backend(backend, tensors[0].device) == "torch":
         return False
     obstacles = [
         f"up to {largest} {what}, not {size}" for what, (size, largest) in limits.items() if size > largest
     ]
     obstacles += [
         f"bfloat16, float16 and float32, not {tensor.dtype}"
-        for tensor in given
-        if tensor.dtype not in KERNEL_DTYPES
+        for tensor in tensors
+        if tensor is not None and tensor.dtype not in KERNEL_DTYPES
     ]
     if obstacles and backend == "triton":
         raise ValueError(f"The triton backend takes {obstacles[0]}. Use the torch backend.")
     return not obstacles
 
 
-def fuses(backend: str, tensors: Iterable[Tensor | None], limits: Limits) -> bool:
+def fuses(backend: str, tensors: Sequence[Any], limits: Limits) -> bool:
     """`runs_kernel` for operators other than attention, whose definitions `torch.compile` fuses itself."""
-    return not torch.compiler.is_compiling() and runs_kernel(backend, tensors, limits)
+    return runs_kernel(backend, tensors, limits) and not torch.compiler.is_compiling()
 
 
 def is_real_gpu(device: torch.device) -> bool:

@@ -80,12 +80,12 @@ class Cuboids:
         axes = []
         for length, size, shift, dilated in zip(grid, self.size, self.shift, self.dilated, strict=True):
             if size is None or size >= length:
-                axes.append(Axis(length, size=length, shift=0, dilated=False))
+                axes.append(Axis(length, length, 0, False))
             else:
                 axes.append(Axis(length, size, 0 if dilated else shift, dilated))
         return tuple(axes)
 
     def extent(self, grid: Grid) -> Grid:
         """A cuboid's size on that grid."""
-        t, h, w = self.axes(grid)
-        return t.size, h.size, w.size
+        t, h, w = [min(size or length, length) for size, length in zip(self.size, grid, strict=True)]
+        return t, h, w

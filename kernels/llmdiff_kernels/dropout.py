@@ -9,7 +9,9 @@ _DRAW_LEVELS = 2**16  # on a CPU, 16 random bits decide whether an element is dr
 
 def drop(x: Tensor, share: float) -> Tensor:
     """`F.dropout`. The CPU's generator is slow, so there each 64-bit draw decides four elements."""
-    if share == 0 or not x.is_cpu or torch.compiler.is_compiling():
+    if share == 0:
+        return x
+    if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, share)
     words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     draws = words.view(torch.int16)[: x.numel()]

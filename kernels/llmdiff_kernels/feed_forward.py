@@ -31,7 +31,9 @@ def linear_gelu(
     hidden = len(weight)
     require_tensors(tokens, weight=(weight, [hidden, tokens.shape[-1]]), bias=(bias, [hidden]))
     if not fuses(backend, [tokens, weight, bias], {}):
-        return drop(F.gelu(F.linear(tokens, weight, bias)), dropout)
+        linear = F.linear(tokens, weight, bias)
+        activated = F.gelu(linear) if linear.requires_grad else torch.ops.aten.gelu_.default(linear)
+        return drop(activated, dropout)
 
     from .fused import gelu
 

@@ -26,7 +26,7 @@ def add_layer_norm(
 
     Args:
         tokens: (..., C).
-        change: Like `tokens`, or None to add nothing.
+        change: Shaped like `tokens`, or None to add nothing.
         weight: (C,).
         bias: (C,).
         dropout: The share of `change` to drop. Pass 0 when not training.
@@ -34,7 +34,7 @@ def add_layer_norm(
         backend: See `resolve_backend`.
 
     Returns:
-        The sum, and its LayerNorm. Under autocast that has the narrow type, as a linear layer reads it next.
+        The sum, and its LayerNorm in the type in which a linear layer would read `tokens`.
     """
     width = tokens.shape[-1]
     require_dropout(dropout)
@@ -42,11 +42,10 @@ def add_layer_norm(
     if fuses(backend, [tokens, change, weight, bias], {"channels in a token": (width, MAX_WIDTH)}):
         from .fused.layer_norm import LayerNorm
 
-        total_dtype = tokens.dtype if change is None else torch.promote_types(tokens.dtype, change.dtype)
-        dtype = autocast_dtype(total_dtype, tokens.device)
-        return LayerNorm.apply(tokens, change, weight, bias, 1, dropout, eps, dtype)
+        return LayerNorm.apply(tokens, change, weight, bias, 1, dropout, eps, autocast_dtype(tokens))
     total = tokens if change is None else tokens + drop(change, dropout)
-    return total, autocast(F.layer_norm(total, [width], weight, bias, eps))
+    normalised = F.layer_norm(total, [width], weight, bias, eps)
+    return total, normalised.to(autocast_dtype(tokens))
 
 
 def patch_layer_norm(
@@ -73,7 +72,6 @@ def patch_layer_norm(
     if fuses(backend, [pixels, weight, bias], {"channels in a token": (width, MAX_WIDTH)}):
         from .fused.layer_norm import LayerNorm
 
-        dtype = autocast_dtype(pixels.dtype, pixels.device)
-        _, normalised = LayerNorm.apply(pixels, None, weight, bias, side, 0.0, eps, dtype)
+        _, normalised = LayerNorm.apply(pixels, None, weight, bias, side, 0.0, eps, autocast_dtype(pixels))
         return normalised
     return autocast(F.layer_norm(fold_patches(pixels, side), [width], weight, bias, eps))

@@ -30,7 +30,7 @@ def attend(
     """`packed_cuboid_attention` on checked arguments."""
     q, k, v = (part for projection in projections for part in _unpack(projection))
     query_axes = cuboids.axes(grid_of(q))
-    key_axes = cuboids.axes(grid_of(k))
+    key_axes = query_axes if k.shape == q.shape else cuboids.axes(grid_of(k))
     q = to_cuboids(q, query_axes)
     k = to_cuboids(k, key_axes)
     v = to_cuboids(v, key_axes)
@@ -104,11 +104,9 @@ def _regions(axes: Axes, device: torch.device) -> Tensor:
 
 def _cuboid_order(axes: Axes) -> list[int]:
     """The permutation from (B, T split, H split, W split, heads, D) to (B, cuboid, heads, slot, D)."""
-    cuboid, slot = [], []
-    for index, axis in enumerate(axes):
-        outer, inner = 2 * index + 1, 2 * index + 2
-        cuboid.append(inner if axis.dilated else outer)
-        slot.append(outer if axis.dilated else inner)
+    # Each axis is split in two. A cuboid's slots are the inner part, or the outer if it is dilated.
+    cuboid = [2 * index + (2 if axis.dilated else 1) for index, axis in enumerate(axes)]
+    slot = [2 * index + (1 if axis.dilated else 2) for index, axis in enumerate(axes)]
     heads = 2 * len(axes) + 1
     return [0, *cuboid, heads, *slot, heads + 1]
 

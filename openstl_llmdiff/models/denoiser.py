@@ -85,7 +85,9 @@ class ConvBlock(nn.Module):
     def forward(self, tokens: Tensor, embedding: Tensor) -> Features:
         """(B, T, H, W, C) and the step's embedding (B, T, E) -> (B, T, H, W, C)."""
         scale, shift = self.modulation(embedding.flatten(0, 1))
-        hidden = self.norm(as_images(tokens), self.first.convolve, self.first.bias, scale, shift)
+        conv_bias, norm_bias = self.norm.split_bias(self.first.bias)
+        hidden = self.first.convolve(as_images(tokens), conv_bias)
+        hidden = self.norm(hidden, norm_bias, scale, shift)
         change = as_tokens(self.second.convolve(hidden, None), len(tokens))
         return Features(tokens + change, self.second.bias)
 

@@ -1,7 +1,8 @@
 """Layers that treat each frame of (B, T, H, W, C) on its own: convolutions and changes of resolution."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from llmdiff_kernels import patch_layer_norm
 from llmdiff_kernels.arguments import autocast
-from openstl_llmdiff.models.norm import ConvNorm, Convolution, HasKernel
+from openstl_llmdiff.models.norm import ConvNorm, HasKernel
 
 CPU_PIXELS = 2**17  # With more at once, a CPU's layers spend their time on fresh memory and cache misses.
 RADAR_STD = 0.1  # on the 0..1 scale
 
 Layer = Callable[[Tensor], Tensor]
+Convolution = Callable[[Tensor, Tensor | None], Tensor]
+"""Images (N, C, H, W), and the bias to add or None -> images."""
 
 
 def frame_by_frame(layers: Layer, tokens: Tensor, pixels: int) -> Tensor:
@@ -58,6 +61,12 @@ class Conv3x3(nn.Conv2d):
         return F.conv2d(images, self.weight, bias, padding=1)
 
 
+class _Step(NamedTuple):
+    convolve: Convolution
+    bias: Tensor
+    norm: ConvNorm
+
+
 class ConvStack(nn.Module):
     """`depth` times a 3 x 3 convolution, GroupNorm and LeakyReLU, from `inputs` channels to `width`."""
 
@@ -68,29 +77,32 @@ class ConvStack(nn.Module):
             self.add_module(str(3 * index), Conv3x3(width if index else inputs, width))
             self.add_module(str(3 * index + 1), ConvNorm(width, leak))
 
-    def _pairs(self) -> list[tuple[Any, Any]]:
-        layers = list(self.children())
-        return list(zip(layers[::2], layers[1::2], strict=True))
-
     def forward(self, tokens: Tensor) -> Tensor:
         """(B, T, H, W, inputs) -> (B, T, H, W, width)."""
-        images = as_images(tokens)
-        for conv, norm in self._pairs():
-            images = norm(images, conv.convolve, conv.bias)
-        return as_tokens(images, len(tokens))
+        return self._run(self._steps(), tokens)
 
     def after(self, upsample: "Upsample") -> Layer:
         """`self(upsample(tokens))` as one layer, with the first convolution folded into the upsampling."""
-        (first_conv, first_norm), *others = self._pairs()
-        enlarge, enlarge_bias = upsample.fold(first_conv)
+        first, *others = self._steps()
+        convolve, bias = upsample.fold(self._layers()[0])
+        return partial(self._run, [_Step(convolve, bias, first.norm), *others])
 
-        def layers(tokens: Tensor) -> Tensor:
-            images = first_norm(as_images(tokens), enlarge, enlarge_bias)
-            for conv, norm in others:
-                images = norm(images, conv.convolve, conv.bias)
-            return as_tokens(images, len(tokens))
+    def _layers(self) -> list[Any]:
+        return list(self.children())
 
-        return layers
+    def _steps(self) -> list[_Step]:
+        layers = self._layers()
+        pairs = zip(layers[::2], layers[1::2], strict=True)
+        return [_Step(conv.convolve, conv.bias, norm) for conv, norm in pairs]
+
+    @staticmethod
+    def _run(steps: list[_Step], tokens: Tensor) -> Tensor:
+        images = as_images(tokens)
+        for convolve, bias, norm in steps:
+            conv_bias, norm_bias = norm.split_bias(bias)
+            images = convolve(images, conv_bias)
+            images = norm(images, norm_bias)
+        return as_tokens(images, len(tokens))
 
 
 class PatchMerge(nn.Module, HasKernel):

@@ -1,6 +1,5 @@
 """The normalisation layers. Each also takes the steps around it, so that one kernel can do them all."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -9,9 +8,6 @@ from llmdiff_kernels import add_layer_norm, group_norm_leaky_relu, resolve_backe
 from llmdiff_kernels.dropout import drop
 
 CHANNELS_PER_GROUP = 4
-
-Convolution = Callable[[Tensor, Tensor | None], Tensor]
-"""Images (N, C, H, W), and the bias to add or None -> images."""
 
 
 class HasKernel:
@@ -70,31 +66,29 @@ class ConvNorm(nn.GroupNorm, HasKernel):
         super().__init__(width // CHANNELS_PER_GROUP, width)
         self.leak = leak
 
-    def forward(  # type: ignore[override]
+    def split_bias(self, bias: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The convolution's bias -> what the convolution adds, and what it leaves to this layer.
+
+        One of the two is None. cuDNN would add a bias in a pass of its own, so the kernel takes it over.
+        """
+        fused = resolve_backend(self.backend, bias.device) == "triton"
+        return (None, bias) if fused else (bias, None)
+
+    def forward(
         self,
-        images: Tensor,
-        convolve: Convolution,
-        conv_bias: Tensor | None,
+        input: Tensor,
+        input_bias: Tensor | None = None,
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> Tensor:
-        """Convolve images (N, C, H, W), normalise them, modulate them if asked to, and activate them.
-
-        Args:
-            images: The convolution's input.
-            convolve: The convolution.
-            conv_bias: Its bias. cuDNN would add it in a pass of its own, so the kernel takes that over.
-            scale: (N, width): a factor for each image and channel after the norm.
-            shift: (N, width): an offset that goes with it.
-        """
-        fused = resolve_backend(self.backend, images.device) == "triton"
+        """Images (N, C, H, W) -> the same shape. The arguments are those of `group_norm_leaky_relu`."""
         return group_norm_leaky_relu(
-            convolve(images, None if fused else conv_bias),
+            input,
             self.num_groups,
             self.weight,
             self.bias,
             negative_slope=self.leak,
-            input_bias=conv_bias if fused else None,
+            input_bias=input_bias,
             scale=scale,
             shift=shift,
             eps=self.eps,

@@ -73,7 +73,7 @@ def test_auto_takes_the_plain_path_below_sm_80_and_on_rocm(gpu, monkeypatch):
 
 def test_auto_takes_the_plain_path_past_a_kernels_limits(monkeypatch):
     monkeypatch.setattr(backends, "resolve_backend", lambda backend, device: "triton")
-    x = torch.ones(1)
+    x = torch.ones(1, device="meta")
     assert backends.runs_kernel("auto", [x, None], {"channels": (8, 8)})
     assert not backends.runs_kernel("auto", [x], {"channels": (9, 8)})
     assert not backends.runs_kernel("auto", [x.double()], {})
