@@ -12,6 +12,7 @@ from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.methods.networks.llama_layers import read_llama_layer
 from openstl_llmdiff.models.attention import SelfAttention
 from openstl_llmdiff.models.llama import LlamaBlock
+from openstl_llmdiff.models.norm import Residual
 from openstl_llmdiff.models.rain_unet import RainUNet
 from openstl_llmdiff.motion.scene import INPUTS, TIMINGS
 
@@ -63,7 +64,8 @@ class TokenMixer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """Tokens (N, 1, h, w, C) -> the tokens with their changes."""
         if self.attention is not None:
-            tokens = tokens + self.attention(tokens)[0]
+            stream, _ = self.attention(Residual(tokens))
+            tokens = stream.total()
         if self.llama is not None:
             tokens = tokens + self._in_windows(self.llama, tokens)
         return tokens
