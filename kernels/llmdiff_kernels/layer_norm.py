@@ -1,6 +1,5 @@
 """LayerNorm, with the residual sum or the folding of patches that comes before it."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
