@@ -95,6 +95,7 @@ METRICS = LazyRegistry(
     {
         "CRPSMetric": "evaluation.metrics:CRPSMetric",
         "CSIMetric": "evaluation.metrics:CSIMetric",
+        "LossMetric": "engine.validation:LossMetric",
         "MSEMetric": "evaluation.metrics:MSEMetric",
         "ThresholdMetric": "evaluation.metrics:ThresholdMetric",
         "VerificationMetric": "evaluation.metrics:VerificationMetric",
@@ -103,16 +104,24 @@ METRICS = LazyRegistry(
 HOOKS = LazyRegistry(
     root.HOOKS,
     {
-        "BestWeightsHook": "engine.hooks:BestWeightsHook",
-        "LoadStage1Hook": "engine.hooks:LoadStage1Hook",
-        "ProgressHook": "engine.progress:ProgressHook",
+        "BestWeightsHook": "engine.hooks.weights:BestWeightsHook",
+        "LoadStage1Hook": "engine.hooks.weights:LoadStage1Hook",
+        "ProgressHook": "engine.hooks.progress:ProgressHook",
         "TeacherForcingHook": "methods.openstl.teacher_forcing:TeacherForcingHook",
-        "WeightAverageHook": "engine.hooks:WeightAverageHook",
+        "WeightAverageHook": "engine.hooks.weights:WeightAverageHook",
     },
 )
 LOOPS = LazyRegistry(root.LOOPS, {"UpdateLoop": "engine.loop:UpdateLoop"})
 OPTIMIZERS = LazyRegistry(root.OPTIMIZERS, {"ConvMuon": "engine.muon:ConvMuon"})
-PARAM_SCHEDULERS = LazyRegistry(root.PARAM_SCHEDULERS, {"WarmupCosineLR": "engine.rates:WarmupCosineLR"})
-OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(
-    root.OPTIM_WRAPPER_CONSTRUCTORS, {"PositionRateConstructor": "engine.rates:PositionRateConstructor"}
+PARAM_SCHEDULERS = LazyRegistry(
+    root.PARAM_SCHEDULERS, {"WarmupCosineLR": "engine.optimisation:WarmupCosineLR"}
 )
+OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(
+    root.OPTIM_WRAPPER_CONSTRUCTORS,
+    {"PositionRateConstructor": "engine.optimisation:PositionRateConstructor"},
+)
+
+# With ours as the default scope, mmengine warns of each of its registries in which we have no child.
+for _parent in vars(root).values():
+    if isinstance(_parent, Registry) and SCOPE not in _parent.children:
+        Registry(_parent.name, parent=_parent, scope=SCOPE)

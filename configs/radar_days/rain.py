@@ -1,4 +1,5 @@
 # The shipped model. The data root is the folder above train/ and val/.
+default_scope = "openstl_llmdiff"
 scene = dict()
 model = dict(type="RainNowcast", scene=scene, network=dict(widths=[32, 48, 64, 96]))
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from openstl_llmdiff.cli.test import report
 from openstl_llmdiff.data import write_storms
 from openstl_llmdiff.engine import Test, read_config, train
 from openstl_llmdiff.engine.config import shipped_configs
+from openstl_llmdiff.reporting import format_result
 
 _EVENTS = {"train": 2048, "val": 16, "test": 32}
 
@@ -32,8 +32,10 @@ def run(args: argparse.Namespace) -> None:
         size=(shape["height"], shape["width"]),
         minutes=config["model"]["scale"]["minutes"],
     )
-    test = Test(config, train(config, resume=True), members=None)
-    report(test.score(), folder / "scores.json")
+    test = Test(config, train(config, resume=True, allow_cpu=True), members=None)
+    result = test.score()
+    print(format_result(result.summary))
+    result.write(folder / "scores.json")
     test.draw(folder / "forecast.png", index=0, note="Synthetic storm, not real radar: ")
     print("\nThe storms are synthetic, so these scores say nothing about real radar.")
     print(f"The forecast is drawn in {folder / 'forecast.png'}.")

@@ -3,28 +3,22 @@
 import argparse
 from pathlib import Path
 
-from mmengine.dist import is_main_process
-
 from openstl_llmdiff.cli.options import add_config_arguments, config_from
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
-from openstl_llmdiff.engine import Test
-from openstl_llmdiff.engine.distributed import process_group
-from openstl_llmdiff.engine.testing import SPLITS
-from openstl_llmdiff.evaluation.figure import check_figure_path
-from openstl_llmdiff.evaluation.protocols import PROTOCOLS
-from openstl_llmdiff.evaluation.results import Result, check_result_path, details_path
-from openstl_llmdiff.reporting import format_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add_config_arguments(parser)
     parser.add_argument("checkpoint", nargs="?", type=Path, help="the weights (WORK_DIR/model.pth)")
     parser.add_argument(
         "--ensemble", nargs="?", type=int, default=1, metavar="N", help="members (1; without N, the config's)"
     )
     parser.add_argument("--steps", type=int, metavar="N", help="sampler steps, in place of the config's")
-    parser.add_argument("--split", choices=SPLITS, default="test", help="the samples to score (test)")
-    parser.add_argument("--protocol", choices=PROTOCOLS, default="llmdiff", help="whose rules (llmdiff)")
+    parser.add_argument(
+        "--split", choices=("val", "test"), default="test", help="the samples to score (test)"
+    )
+    parser.add_argument("--protocol", default="llmdiff", help="whose rules: llmdiff, cascast or flowcast")
     parser.add_argument(
         "--thresholds", nargs="+", type=float, metavar="X", help="also score at these, in the model's units"
     )
@@ -36,6 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Carry out the command."""
+    from mmengine.dist import is_main_process
+
+    from openstl_llmdiff.engine import Test
+    from openstl_llmdiff.engine.distributed import process_group
+    from openstl_llmdiff.evaluation.figure import check_figure_path
+    from openstl_llmdiff.evaluation.results import check_result_path, details_path
+    from openstl_llmdiff.reporting import format_result
+
     config = config_from(args)
     prepare_output(args.out, ".json")
     prepare_output(args.figure, ".png")
@@ -51,10 +54,6 @@ def run(args: argparse.Namespace) -> None:
             test.draw(args.figure, args.sample)
         result = test.score(args.sample)
         if is_main_process():
-            report(result, args.out)
-
-
-def report(result: Result, out: Path | None) -> None:
-    print(format_result(result.summary))
-    if out is not None:
-        result.write(out)
+            print(format_result(result.summary))
+            if args.out:
+                result.write(args.out)

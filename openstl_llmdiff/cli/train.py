@@ -3,16 +3,19 @@
 import argparse
 
 from openstl_llmdiff.cli.options import add_config_arguments, config_from
-from openstl_llmdiff.engine import train
-from openstl_llmdiff.engine.distributed import process_group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add_config_arguments(parser)
     parser.add_argument("--resume", action="store_true", help="continue from WORK_DIR/last.pth, if it exists")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Carry out the command."""
+    from openstl_llmdiff.engine import train
+    from openstl_llmdiff.engine.distributed import process_group
+
     config = config_from(args)
     with process_group():
         train(config, args.resume)

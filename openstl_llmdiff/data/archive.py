@@ -112,8 +112,12 @@ class ArchiveDataset(Dataset[Sample]):
 
     @property
     def place(self) -> str:
-        """The grid at the model's scale, which packing an archive does not change."""
-        return str(self.conversion.grid)
+        """The grid at the model's scale and its corner, which packing an archive does not change."""
+        grid = self.conversion.grid
+        if grid.transform is None:
+            return str(grid)
+        _, _, west, _, _, north = grid.transform
+        return f"{grid} from {west:.5g}, {north:.5g}"
 
     @property
     def fingerprint(self) -> str:

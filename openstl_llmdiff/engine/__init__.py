@@ -1,4 +1,7 @@
-"""Training and testing on mmengine."""
+"""Training and testing on mmengine.
+
+`training.train` asks `plan` what to do with each stage, and a `StageRunner` does it in an `UpdateLoop`.
+"""
 
 from openstl_llmdiff.engine.config import read_config
 from openstl_llmdiff.engine.testing import Test

@@ -8,16 +8,21 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+# These ports end below 32768, where those that Linux hands out itself begin. Their number is prime.
+_FIRST_PORT, _PORTS = 20000, 12007
+_PORTS_PER_JOB = 16  # one for each of its steps, since jobs and steps can share a node
+
 
 def slurm_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What torchrun would have set for a task of `srun`, apart from what is set already."""
+    """What torchrun would have set for a task of `srun`. For any other process, nothing."""
     # Not SLURM_NTASKS: a batch script has that too, and its lone process would wait for the others for ever.
     if "RANK" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return {}
     # Rank 0 is on the first node: gpu03 of "gpu[03-06,09],big1".
-    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environment["SLURM_STEP_NODELIST"]).partition(",")[0]
-    # Jobs and their steps can share a node. These ports lie below those that Linux hands out itself.
-    port = 20000 + (16 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])) % 12007
+    nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environment["SLURM_STEP_NODELIST"])
+    first_node = nodes.partition(",")[0]
+    job, step = int(environment["SLURM_JOB_ID"]), int(environment["SLURM_STEP_ID"])
+    port = _FIRST_PORT + (_PORTS_PER_JOB * job + step) % _PORTS
     return {
         "RANK": environment["SLURM_PROCID"],
         "LOCAL_RANK": environment["SLURM_LOCALID"],
@@ -29,7 +34,7 @@ def slurm_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    """NCCL on GPUs and gloo on CPUs. A lone process has no group."""
+    """Join the job's other processes, by NCCL on GPUs and gloo on CPUs. A lone process has no group."""
     os.environ.update(slurm_variables(os.environ))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield

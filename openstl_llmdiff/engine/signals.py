@@ -12,6 +12,7 @@ from typing import Any, Self
 from torch.utils.data import DataLoader
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNAL_STATUS = 128  # shells report death by a signal as this plus its number
 
 
 class StopRequest:
@@ -38,7 +39,7 @@ class StopRequest:
         if self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if self.signal:
-            raise SystemExit(128 + self.signal)
+            raise SystemExit(_SIGNAL_STATUS + self.signal)
 
     def _note(self, number: int, _frame: object) -> None:
         if self.signal == number == signal.SIGINT:
@@ -47,21 +48,24 @@ class StopRequest:
 
 
 def shield_workers(loader: DataLoader) -> DataLoader:
-    """Terminals, torchrun and Slurm signal the workers too, and their death would fail the last update."""
+    """Make a loader's workers outlive Ctrl-C and SIGTERM, and return it.
+
+    Terminals, torchrun and Slurm signal the workers too, and their death would fail the last update.
+    """
     loader.worker_init_fn = partial(_ignore_ctrl_c, loader.worker_init_fn)
     context = multiprocessing.get_context()
     # A fork server would hand our blocked signals on to every process that it ever starts.
-    inherits = loader.multiprocessing_context is None and context.get_start_method() != "forkserver"
-    if loader.num_workers and inherits and hasattr(signal, "SIGRTMIN"):
+    can_block = loader.multiprocessing_context is None and context.get_start_method() != "forkserver"
+    if loader.num_workers and can_block and hasattr(signal, "SIGRTMIN"):
         loader.multiprocessing_context = copy.copy(context)
         loader.multiprocessing_context.Process = _Worker
     return loader
 
 
-def _ignore_ctrl_c(then: Callable[[int], None] | None, number: int) -> None:
+def _ignore_ctrl_c(init_worker: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if then is not None:
-        then(number)
+    if init_worker is not None:
+        init_worker(worker)
 
 
 class _Worker(multiprocessing.Process):
@@ -77,10 +81,10 @@ class _Worker(multiprocessing.Process):
             super().start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        # multiprocessing's exit handler calls this directly, past `Process.terminate`.
-        self._popen.terminate = self._tell
+        # multiprocessing's exit handler calls this private method directly, past `Process.terminate`.
+        self._popen.terminate = self._tell_to_exit
 
-    def _tell(self) -> None:
+    def _tell_to_exit(self) -> None:
         if self.pid and self.is_alive():
             os.kill(self.pid, signal.SIGRTMIN)
 

@@ -1,4 +1,4 @@
-"""Scores a method on the test or validation split."""
+"""Scores a tiled method on the test or validation split."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -7,35 +7,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate
 
 from openstl_llmdiff.checkpoints.format import read_checkpoint
 from openstl_llmdiff.checkpoints.loading import build_method, weightless_method
-from openstl_llmdiff.checkpoints.model_settings import require_same_model
+from openstl_llmdiff.checkpoints.model_settings import require_same_model, with_constants
 from openstl_llmdiff.checkpoints.state import load_weights
 from openstl_llmdiff.core.checks import require_choice, require_count
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.settings import Settings, section
+from openstl_llmdiff.data.building import build_dataset
+from openstl_llmdiff.engine.history import refuse_trained_data
+from openstl_llmdiff.engine.hooks.samples import SampleLogHook
 from openstl_llmdiff.engine.runner import NowcastRunner
-from openstl_llmdiff.engine.sample_log import SampleLog
 from openstl_llmdiff.evaluation import ThresholdMetric, VerificationMetric, draw_forecast
 from openstl_llmdiff.evaluation.protocols import find_protocol
 from openstl_llmdiff.evaluation.results import Result
 from openstl_llmdiff.evaluation.totals import prefixed, under
 from openstl_llmdiff.methods import LLMDiff, Method
 
-SPLITS = ("val", "test")
 _SHOWN_MEMBERS = 3
 
 
 class Test:
-    """A method and a split of the config's data. `members` and `steps` default to the config's.
+    """A method and a split of the config's data, ready to be scored.
 
-    `path` defaults to the work directory's model.pth, which a method without weights does not need.
-    `thresholds`, in the model's units, take the place of those in the config's `test_evaluator`.
+    Args:
+        config: As `read_config` gives it.
+        path: The weights. With None, the work directory's `model.pth`, if the method has any.
+        members: The size of the ensemble. With None, the config's.
+        steps: The steps of a diffusion model's sampler. With None, the config's.
+        split: "val" or "test".
+        protocol: The name of the rules to score by.
+        thresholds: In the model's units. They take the place of those in the config's `test_evaluator`.
+
+    Raises:
+        InputError: The config, the weights or the data cannot be used, or the weights were trained on the
+            data that are to be scored.
     """
 
     def __init__(
@@ -48,48 +58,62 @@ class Test:
         protocol: str = "llmdiff",
         thresholds: Sequence[float] | None = None,
     ) -> None:
-        require_choice("--split", split, SPLITS)
+        require_choice("--split", split, ("val", "test"))
         find_protocol(protocol)
         self.loader: Settings = config.get(f"{split}_dataloader") or {}
         if not self.loader:
             raise ConfigError(f"The config has no {split}_dataloader; add one, or choose another --split.")
         self.config, self.split, self.protocol = config, split, protocol
-        self.model, self.path, self.training_seed, self.partial_training = _load_method(config, path)
+        self.path = path or _default_weights(config)
+        checkpoint = read_checkpoint(self.path) if self.path else {}
         # Now, because a training that is still running may replace the file.
         self.weights_hash = file_hash(self.path) if self.path else None
-        if steps is not None:
-            if not isinstance(self.model, LLMDiff):
-                raise ConfigError("--steps is for diffusion models, and this method is none; leave it out.")
-            self.model.sampling = replace(self.model.sampling, steps=steps)
-        if members is not None and self.model.stochastic:
-            self.model.sampling = replace(self.model.sampling, members=members)
-
+        self.partial_training = checkpoint.get("partial_training", False)
+        self.training_seed = (checkpoint.get("config", {}).get("randomness") or {}).get("seed")
+        self.model = _load_method(config["model"], checkpoint, self.path)
+        _set_sampling(self.model, members, steps)
         self.fields = [*self.model.fields, "persistence"]
+
+        self.dataset = build_dataset(config, split)
+        self.model.check_dataset(self.dataset)
+        if self.path:
+            refuse_trained_data(checkpoint, self.path, self.dataset, split)
         with section("test settings"):
-            # A user's metric need not know of protocols.
-            rules = {} if protocol == "llmdiff" else {"protocol": protocol}
-            metrics = [{**m, **rules, "field": f} for f in self.fields for m in self._metrics(thresholds)]
-            if any(metric.get("protocol", protocol) != protocol for metric in metrics):
-                raise ConfigError("The config's test_evaluator names a protocol; choose it with --protocol.")
-            sections = {"test_dataloader": self.loader, "test_cfg": config["test_cfg"]}
-            self.runner = NowcastRunner(self.model, config, {**sections, "test_evaluator": metrics}, "Test")
-            self.dataset = self.runner.test_dataloader.dataset
-        self.model.scale.check(self.dataset)
+            sections = {
+                "test_dataloader": {**self.loader, "dataset": self.dataset},
+                "test_cfg": config["test_cfg"],
+                "test_evaluator": self._metrics(thresholds),
+            }
+            self.runner = NowcastRunner(self.model, config, sections, "Test")
+            loop = self.runner.test_loop
+        if len(config["test_evaluator"]) > 1:  # which may give one score twice
+            self.runner.try_metrics(loop)
         if self.partial_training:
             self.runner.logger.warning(f"{self.path} was trained on a partial download (--allow-partial).")
 
     def _metrics(self, thresholds: Sequence[float] | None) -> list[Settings]:
-        kind, metrics = ThresholdMetric.__name__, self.config["test_evaluator"]
+        """The config's metrics, once for each field."""
+        kind = ThresholdMetric.__name__
+        metrics = [dict(metric) for metric in self.config["test_evaluator"]]
         if thresholds is not None:
-            metrics = [*(m for m in metrics if m["type"] != kind), {"type": kind, "thresholds": thresholds}]
-        return [{**m, "scale": asdict(self.model.scale)} if m["type"] == kind else m for m in metrics]
+            metrics = [metric for metric in metrics if metric["type"] != kind]
+            metrics.append({"type": kind, "thresholds": thresholds})
+        for metric in metrics:
+            if metric["type"] == kind:
+                metric["scale"] = asdict(self.model.scale)
+            if self.protocol != "llmdiff":  # under the default, a user's metric need not know of protocols
+                metric["protocol"] = self.protocol
+            if metric.get("protocol", self.protocol) != self.protocol:
+                raise ConfigError("The config's test_evaluator names a protocol; choose it with --protocol.")
+        return [{**metric, "field": field} for field in self.fields for metric in metrics]
 
     def score(self, example: int = 0) -> Result:
-        """Sample `example` is kept with the result, for a report to draw."""
-        log = SampleLog(self._sample(example)["id"])
+        """Score every sample. The one numbered `example` is kept with the result, for a report to draw."""
+        log = SampleLogHook(self._sample(example)["id"])
         self.runner.register_hook(log)
         scores = self.runner.test()
-        result = Result(self._record(log) | {field: under(f"{field}/", scores) for field in self.fields}, {})
+        by_field = {field: under(f"{field}/", scores) for field in self.fields}
+        result = Result(self._record(log) | by_field, {})
         for metric in self.runner.test_evaluator.metrics:
             if isinstance(metric, VerificationMetric):
                 result.summary.setdefault("curves", {})[metric.field] = metric.total.curves()
@@ -98,7 +122,8 @@ class Test:
                 result.details |= prefixed("example/", log.example)
         return result
 
-    def _record(self, log: SampleLog) -> dict[str, Any]:
+    def _record(self, log: SampleLogHook) -> dict[str, Any]:
+        """What was tested, and how."""
         sampling = self.model.sampling
         is_subset = len(self.dataset) == self.loader["dataset"].get("subset")
         record = {
@@ -131,16 +156,21 @@ class Test:
             raise ConfigError(f"--sample is {index}, but the {self.split} samples end at {last}.")
         return self.dataset[index]
 
-    @torch.no_grad()
     def draw(self, path: Path, index: int, note: str = "") -> None:
-        """Draw sample `index` with its truth, stage 1 and the first members that were scored."""
+        """Draw a sample with its truth, stage 1 and the first members that are scored.
+
+        Args:
+            path: The PNG file to write.
+            index: The sample's number.
+            note: What the title starts with.
+        """
         sample = self._sample(index)
         sampling = self.model.sampling
         if sampling.sampler != "matched":  # whose members depend on each other
             sampling = replace(sampling, members=min(sampling.members, _SHOWN_MEMBERS))
-        (fields,) = self.model.eval()(
-            **self.model.data_preprocessor(default_collate([sample])), sampling=sampling
-        )
+        batch = self.model.data_preprocessor(default_collate([sample]))
+        with self.model.evaluating():
+            (fields,) = self.model(**batch, sampling=sampling)
         forecasts = {"Stage 1": fields["stage1"][0]} if "stage1" in fields else {}
         if self.model.stochastic:
             shown = fields["forecast"][:_SHOWN_MEMBERS]
@@ -149,30 +179,40 @@ class Test:
             forecasts["Forecast"] = fields["forecast"][0]
         rows = {"Truth": sample["target"], **{name: to_codes(frames) for name, frames in forecasts.items()}}
         images = {name: np.asarray(frames[:, 0].cpu()) for name, frames in rows.items()}
-        draw_forecast(
-            path, sample["observed"][:, 0].numpy(), images, self.model.scale, f"{note}{sample['id']}"
-        )
+        observed = sample["observed"][:, 0].numpy()
+        draw_forecast(path, observed, images, self.model.scale, f"{note}{sample['id']}")
 
 
-def _load_method(config: Settings, path: Path | None) -> tuple[Method, Path | None, int | None, bool]:
-    """The method, its weights' file, and what that records: the training's seed, and if data were absent."""
-    settings = config["model"]
+def _default_weights(config: Settings) -> Path | None:
+    if weightless_method(config["model"]) is not None:
+        return None
+    path = Path(config["work_dir"]) / "model.pth"
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist: train first, or name a checkpoint or --work-dir.")
+    return path
+
+
+def _load_method(settings: Settings, checkpoint: Settings, path: Path | None) -> Method:
     if path is None:
-        if (model := weightless_method(settings)) is not None:
-            return model, None, None, False
-        path = Path(config["work_dir"]) / "model.pth"
-        if not path.exists():
-            raise CheckpointError(f"{path} does not exist: train first, or name a checkpoint or --work-dir.")
-    checkpoint = read_checkpoint(path)
-    require_same_model(settings, checkpoint, path)
-    model = build_method(settings)
-    load_weights(model, checkpoint, path)
-    return (
-        model,
-        path,
-        (checkpoint["config"].get("randomness") or {}).get("seed"),
-        checkpoint["partial_training"],
-    )
+        method = build_method(settings)
+    else:
+        require_same_model(settings, checkpoint, path)
+        method = build_method(with_constants(settings, checkpoint))
+        load_weights(method, checkpoint, path)
+    if not isinstance(method, Method):
+        raise ConfigError(
+            f"{settings['type']} forecasts whole composites, and test scores tiles: use llmdiff hindcast."
+        )
+    return method
+
+
+def _set_sampling(method: Method, members: int | None, steps: int | None) -> None:
+    if steps is not None:
+        if not isinstance(method, LLMDiff):
+            raise ConfigError("--steps is for diffusion models, and this method is none; leave it out.")
+        method.sampling = replace(method.sampling, steps=steps)
+    if members is not None and method.stochastic:
+        method.sampling = replace(method.sampling, members=members)
 
 
 def _parts(settings: Settings) -> Iterator[str]:

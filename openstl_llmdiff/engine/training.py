@@ -1,6 +1,5 @@
-"""Trains a config's stages in turn, in one work directory."""
+"""Trains a config's stages in turn, in one work directory, as `plan` decides."""
 
-from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -8,138 +7,157 @@ from mmengine.dist import barrier, is_main_process
 from mmengine.logging import print_log
 
 from openstl_llmdiff.checkpoints.format import read_checkpoint, write_checkpoint
-from openstl_llmdiff.checkpoints.loading import build_method, load_stage1, weightless_method
+from openstl_llmdiff.checkpoints.loading import build_method, weightless_method
+from openstl_llmdiff.checkpoints.model_settings import with_constants
 from openstl_llmdiff.checkpoints.state import weights_of
 from openstl_llmdiff.core.checks import require_count
-from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.devices import unusable_gpu
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.seeds import derive_seed
-from openstl_llmdiff.core.settings import Settings, build, section
-from openstl_llmdiff.engine.config import TRAINING_KEYS
-from openstl_llmdiff.engine.fine_tuning import load_source, source_of, with_source_hash
-from openstl_llmdiff.engine.pictures import PictureHook
-from openstl_llmdiff.engine.runner import NowcastRunner
-from openstl_llmdiff.engine.saving import ProgressCheckpointHook
-from openstl_llmdiff.engine.signals import StopRequest
-from openstl_llmdiff.engine.stages import (
-    require_same_run,
-    require_same_stage1,
-    stage1_config,
-    supplied_stage1,
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.engine.config import SOURCE_KEYS, Stage, source_of, stages_of
+from openstl_llmdiff.engine.history import StageData, open_data, overlap
+from openstl_llmdiff.engine.hooks.estimate import FinishTimeHook
+from openstl_llmdiff.engine.plan import Action, Disk, Step, plan
+from openstl_llmdiff.engine.stage_runner import StageRunner
+from openstl_llmdiff.engine.starting_weights import (
+    fine_tuning_rate,
+    is_fine_tuning,
+    load_first_stage,
+    load_whole_model,
 )
 from openstl_llmdiff.engine.work_dir import WorkDir
-from openstl_llmdiff.registry import DATASETS
 
 
-def train(config: Settings, resume: bool = False) -> Path:
-    """Train every stage that is not finished or supplied, and return the path of the trained model."""
-    run = WorkDir(Path(config["work_dir"]))
-    run.protect(source_of(config))
-    with run.locked():
-        _train_stages(config, run, resume)
-    return run.model
+def train(config: Settings, resume: bool = False, allow_cpu: bool = False) -> Path:
+    """Train every stage that is not finished or supplied.
+
+    Args:
+        config: As `read_config` gives it.
+        resume: Go on from the work directory's `last.pth`, if there is one.
+        allow_cpu: Train even though the machine has a GPU that PyTorch cannot use.
+
+    Returns:
+        The path of the trained model.
+
+    Raises:
+        InputError: The config, the data or the work directory cannot be used, or training diverged.
+    """
+    folder = WorkDir(Path(config["work_dir"]))
+    folder.protect(source_of(config, "load_from"))
+    with folder.locked():
+        # Before any model is built, so that absent data are named before gigabytes of LLaMA are downloaded.
+        data = open_data({stage.label: stage.config for stage in _stages_with_weights(config)})
+        records = {label: stage_data.records for label, stage_data in data.items()}
+        steps = plan(config, Disk(records, _source_hashes(config), *folder.survey()), resume)
+        if steps[-1].action is Action.SKIP:
+            print_log(f"{folder.model} is finished, so there is nothing to train.", "current")
+        elif steps[-1].action is Action.SAVE_UNTRAINED:
+            _save_untrained(steps[-1].stage, folder.model)
+        elif not allow_cpu and (gpu_fault := unusable_gpu()):
+            raise ConfigError(f"{gpu_fault}; or set CUDA_VISIBLE_DEVICES=-1 to train on the CPU.")
+        else:
+            _carry_out(steps, data, folder)
+    return folder.model
 
 
-def _train_stages(config: Settings, run: WorkDir, resume: bool) -> None:
-    two_stages = "stage1" in config["model"]
-    progress = run.read_progress()
-    in_stage1 = bool(two_stages and progress and "stage1" not in progress["config"]["model"])
-    stored = progress["config"] if progress else run.finished_config()
-    begun = run.model.exists() or bool(progress and not in_stage1)
-    config = with_source_hash(config, stored, needed=not begun)
+def _stages_with_weights(config: Settings) -> list[Stage]:
+    """The stages that the run trains, or has trained."""
+    stages = stages_of(config)
+    if source_of(config, "stage1.load_from"):
+        stages = stages[-1:]
+    return [stage for stage in stages if weightless_method(stage.config["model"]) is None]
 
-    if run.model.exists():
-        # Checked even when resuming: a one-stage run's last.pth passes for a two-stage run's first stage.
-        finished, goes_on = read_checkpoint(run.model)["config"], resume and bool(progress)
-        require_same_run(config, finished, run.model, resumed=goes_on, resumable=bool(progress))
-        if not goes_on:
-            print_log(f"{run.model} is finished, so there is nothing to train.", "current")
-            return
-    if supplied_stage1(config) and not two_stages:
-        raise ConfigError("stage1.load_from is set, but the model has only one stage.")
-    if in_stage1 and run.stage1.exists():
-        progress = None
-    if progress and in_stage1 and supplied_stage1(config):
-        raise CheckpointError(
-            f"{run.progress} is an unfinished stage 1, which stage 2 would overwrite: "
-            "leave out stage1.load_from to continue it, or give another --work-dir."
-        )
-    if progress and not resume:
-        raise CheckpointError(
-            f"{run.path} holds an unfinished run: continue it with --resume, or give another --work-dir."
-        )
-    if progress:
-        current = stage1_config(config) if in_stage1 else config
-        require_same_run(current, progress["config"], run.progress, resumed=True, resumable=True)
-    if source_of(config) and weightless_method(config["model"]) is not None:
-        raise ConfigError("load_from is set, but the method has no weights to fine-tune: leave it out.")
-    if _saved_untrained(config, run.model):
-        return
 
-    with section("train_dataloader"):  # absent data is named before gigabytes of LLaMA are downloaded
-        build(DATASETS, config["train_dataloader"]["dataset"], "train_dataloader.dataset")
+def _source_hashes(config: Settings) -> dict[str, str]:
+    sources = {key: source_of(config, key) for key in SOURCE_KEYS}
+    return {key: file_hash(path) for key, path in sources.items() if path and path.is_file()}
+
+
+def _carry_out(steps: list[Step], data: dict[str, StageData], folder: WorkDir) -> None:
+    *first_steps, final_step = steps
+    config = final_step.stage.config
     # Built first, so that a fault in stage 2 or in its LLaMA source shows before stage 1 has run for days.
-    final = _runner(config, "Stage 2" if two_stages else "Training")
-    if progress and not in_stage1:
-        final.restore_progress(progress, run.progress)
+    final = _prepare(final_step, data, folder, is_stage1=False)
+    for step in first_steps:
+        if step.action is Action.SAVE_UNTRAINED:
+            _save_untrained(step.stage, folder.stage1)
+        elif step.action is not Action.SKIP:
+            first = _prepare(step, data, folder, is_stage1=True)
+            first.register_hook(FinishTimeHook(later=final))
+            first.finish(folder.last, folder.stage1)
+    if first_steps and final_step.action is Action.START and not source_of(config, "stage1.load_from"):
+        load_first_stage(final, folder.stage1)
+    final.register_hook(FinishTimeHook())
+    final.finish(folder.last, folder.model)
+
+
+def _prepare(step: Step, data: dict[str, StageData], folder: WorkDir, is_stage1: bool) -> StageRunner:
+    """A runner that has the state from which its stage goes on."""
+    stage_data = data[step.stage.label]
+    if step.action is Action.RESUME:
+        runner = _resumed(step, stage_data, folder.last)
     else:
-        if source := source_of(config):
-            final.partial_training |= load_source(final.method, config["model"], source)
-            final.logger.info(f"Fine-tuning {source}, with a fresh optimiser.")
-        if two_stages:
-            first = _finished_stage1(config, run, progress, resume)
-            final.partial_training |= load_stage1(
-                final.method.stage1, first, stage1_config(config)["model"], any_scale=bool(source)
-            )
-            final.logger.info(f"Stage 2: stage 1 is taken from {first}.")
-    _finish(final, run, run.model)
-
-
-def _finished_stage1(config: Settings, run: WorkDir, progress: Settings | None, resume: bool) -> Path:
-    """The file with stage 1, which is trained now unless it is supplied or finished."""
-    first = stage1_config(config)
-    if supplied := supplied_stage1(config):
-        return Path(str(supplied)).expanduser()
-    if run.stage1.exists():
-        require_same_stage1(config, read_checkpoint(run.stage1)["config"], run.stage1, resume)
-    elif not _saved_untrained(first, run.stage1):
-        runner = _runner(first, "Stage 1")
-        if progress:
-            runner.restore_progress(progress, run.progress)
-        elif source := source_of(config):
-            runner.partial_training |= load_stage1(runner.method, source, first["model"], any_scale=True)
-        _finish(runner, run, run.stage1)
-    return run.stage1
-
-
-def _saved_untrained(config: Settings, result: Path) -> bool:
-    """Save the config's method as it is, if it has nothing to learn."""
-    model = weightless_method(config["model"])
-    if model is None:
-        return False
-    barrier()  # every rank has seen that the file is not there
-    if is_main_process():
-        write_checkpoint(result, model, config, weights_of(model))
-    barrier()
-    print_log(f"{config['model']['type']} has no weights to train, and is saved as {result}.", "current")
-    return True
-
-
-def _runner(config: Settings, label: str) -> NowcastRunner:
-    sections = {key: config[key] for key in TRAINING_KEYS if config.get(key) is not None}
-    seed = sections.setdefault("randomness", {"seed": 0}).get("seed")
-    require_count("randomness.seed", seed, least=0)
-    torch.manual_seed(derive_seed(seed, "weights"))
-    runner = NowcastRunner(build_method(config["model"]), config, sections, label)
-    runner.register_hook(PictureHook())
-    runner.prepare_training()
+        runner = _started(step.stage, stage_data, is_stage1)
+    records = stage_data.records
+    if "val" in records and overlap(records["train"], records["val"]):
+        runner.logger.warning(f"{runner.label}: the validation data overlap the training data.")
     return runner
 
 
-def _finish(runner: NowcastRunner, run: WorkDir, result: Path) -> None:
-    with StopRequest() as stop, closing(runner.visualizer):
-        minutes = runner.config.get("checkpoint_minutes", 15)
-        runner.register_hook(ProgressCheckpointHook(run.progress, stop, minutes))
-        runner.train()
-        runner.save_model(result)
-        runner.logger.info(f"{runner.label}: finished, and saved as {result}.")
-        barrier()
+def _resumed(step: Step, data: StageData, path: Path) -> StageRunner:
+    checkpoint = read_checkpoint(path)
+    highest_rate = checkpoint["training"].get("highest_rate") if is_fine_tuning(step.stage.config) else None
+    runner = _runner(step.stage, data, checkpoint, highest_rate)
+    runner.restore_progress(checkpoint, path)
+    if step.ending:
+        loop = runner.train_loop
+        loop.stop_training = loop.iter < loop.max_iters
+        runner.logger.info(
+            f"{runner.label}: {step.ending.reason}, so no update is left; raise {step.ending.limit} to go on."
+        )
+        runner.save_progress(path)  # a change may have ended the stage, and the loop would save nothing
+    return runner
+
+
+def _started(stage: Stage, data: StageData, is_stage1: bool) -> StageRunner:
+    config, path = stage.config, source_of(stage.config, "load_from")
+    if path is None:
+        runner = _runner(stage, data)
+    else:
+        source = read_checkpoint(path)
+        highest_rate = fine_tuning_rate(stage, source["config"]) if is_fine_tuning(config) else None
+        runner = _runner(stage, data, source, highest_rate)
+        if is_stage1:
+            load_first_stage(runner, path)
+        else:
+            load_whole_model(runner, source, path)
+    if supplied_stage1 := source_of(config, "stage1.load_from"):
+        load_first_stage(runner, supplied_stage1)
+    if is_fine_tuning(config):
+        # For stage 2 this is before stage 1 is tuned, so the model to beat is the whole of the given one.
+        runner.keep_starting_weights()
+    return runner
+
+
+def _runner(
+    stage: Stage, data: StageData, checkpoint: Settings | None = None, highest_rate: float | None = None
+) -> StageRunner:
+    """A runner with random weights. Its model has the constants of the `checkpoint` that it will load."""
+    seed = (stage.config.get("randomness") or {"seed": 0}).get("seed")
+    require_count("randomness.seed", seed, least=0)
+    torch.manual_seed(derive_seed(seed, "weights"))
+    settings = stage.config["model"]
+    method = build_method(with_constants(settings, checkpoint) if checkpoint else settings)
+    return StageRunner(method, stage, data, highest_rate)
+
+
+def _save_untrained(stage: Stage, result: Path) -> None:
+    settings = stage.config["model"]
+    method = build_method(settings)
+    barrier()  # every rank has seen that the file is not there
+    if is_main_process():
+        write_checkpoint(result, method, stage.config, weights_of(method))
+    barrier()
+    print_log(f"{settings['type']} has no weights to train, and is saved as {result}.", "current")

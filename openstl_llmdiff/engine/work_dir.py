@@ -1,10 +1,9 @@
-"""The checkpoints in a run's work directory."""
+"""A run's work directory: its lock, and what its checkpoints say."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from mmengine.dist import broadcast_object_list, is_main_process
@@ -12,16 +11,26 @@ from mmengine.logging import print_log
 
 from openstl_llmdiff.checkpoints.format import read_checkpoint
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.engine.plan import Progress, Saved
 
 _LOCK_SECONDS = 10  # The loader workers of a killed job can hold its lock for five more.
 
 
 class WorkDir:
-    """`progress` is of the latest stage. `stage1` and `model` appear when their stage is finished."""
+    """The files of a run.
+
+    Attributes:
+        last: The progress of the latest stage.
+        stage1: The first stage, once it is finished.
+        model: The whole model, once it is finished.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.progress, self.stage1, self.model = (path / f"{x}.pth" for x in ("last", "stage1", "model"))
+        self.last = path / "last.pth"
+        self.stage1 = path / "stage1.pth"
+        self.model = path / "model.pth"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -40,22 +49,41 @@ class WorkDir:
             lock.release()
 
     def protect(self, source: Path | None) -> None:
-        if source and source.resolve() in [x.resolve() for x in (self.progress, self.stage1, self.model)]:
+        """Refuse starting weights that are one of this run's own files."""
+        own_files = [path.resolve() for path in (self.last, self.stage1, self.model)]
+        if source and source.resolve() in own_files:
             raise ConfigError(
                 f"load_from is {source}, which this run would overwrite: give another --work-dir."
             )
 
-    def read_progress(self) -> dict[str, Any] | None:
+    def survey(self) -> tuple[Saved | None, Saved | None, Saved | None]:
+        """What `last`, `stage1` and `model` say, with None for a file that is absent."""
         try:
-            return read_checkpoint(self.progress) if self.progress.exists() else None
+            last = _summarise(self.last)
         except CheckpointError as error:
-            raise CheckpointError(
-                f"{str(error).rstrip('.')}; without this file, an unfinished stage starts again."
-            ) from error
+            cause = str(error).rstrip(".")
+            raise CheckpointError(f"{cause}; without this file, an unfinished stage starts again.") from error
+        return last, _summarise(self.stage1), _summarise(self.model)
 
-    def finished_config(self) -> dict[str, Any] | None:
-        """The config of the latest finished stage."""
-        return next((read_checkpoint(x)["config"] for x in (self.model, self.stage1) if x.exists()), None)
+
+def _summarise(path: Path) -> Saved | None:
+    if not path.exists():
+        return None
+    checkpoint = read_checkpoint(path)
+    data = {split: record for split, record in checkpoint["trained_on"].items() if split in ("train", "val")}
+    training = checkpoint.get("training")
+    return Saved(path, checkpoint["config"], data, _progress(training) if training else None)
+
+
+def _progress(training: Settings) -> Progress:
+    best = training.get("best")
+    return Progress(
+        updates=training["iter"],
+        samples=training["samples"],
+        stopped=training["stopped"],
+        ended=training.get("finished", training["stopped"]),
+        best_epochs={best["name"]: best["epoch"]} if best else {},
+    )
 
 
 def _held_by_another(lock: FileLock) -> bool:

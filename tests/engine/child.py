@@ -41,7 +41,7 @@ def reach(moment):
 
 
 def call_hook_and_note(runner, moment, **arguments):
-    now.update(stage=runner.label, update=runner.iter if runner._train_loop else 0)
+    now.update(stage=runner.label, update=runner.iter if runner.trains else 0)
     if moment == "after_train_iter":
         note("update", runner.label, runner.iter + 1)
         note("rate", runner.optim_wrapper.get_lr()["lr"][0])
@@ -62,7 +62,7 @@ def save_in_halves(content, file, **options):
 
 
 def read_and_note(dataset, draw):
-    if draw != (0, 0):  # the runner's look at the frames' size
+    if draw != (0, 0):  # the runner's trial
         note("draw", *draw)
     return read(dataset, draw)
 

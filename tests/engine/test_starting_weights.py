@@ -10,6 +10,7 @@ from mmengine.registry import MODELS
 import openstl_llmdiff as ol
 from openstl_llmdiff.core.errors import InputError
 from openstl_llmdiff.engine import read_config, train
+from openstl_llmdiff.engine.hooks.weights import BestWeightsHook
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -50,34 +51,71 @@ def test_a_one_stage_model_is_fine_tuned(tiny_config, trained, tmp_path, weights
     assert_one_fresh_step(weights(source), weights(train({**config, "model": model})))
 
 
-def test_a_resumed_run_needs_its_source_only_until_stage_2_has_saved(
-    run, watch, trained, tmp_path, assert_same_weights
+def test_a_supplied_stage_1_is_not_trained(run, watch, trained, assert_same_weights):
+    stages = set()
+    watch(lambda runner: stages.add(runner.label))
+    assert_same_weights(run({"stage1.load_from": str(trained / "stage1.pth")}), trained / "model.pth")
+    assert stages == {"Stage 2"}
+
+
+@pytest.fixture
+def source(run_small, tmp_path):
+    """Trained at a rate of 0.02."""
+    return run_small({"optim_wrapper.optimizer.lr": 0.02}, folder=tmp_path / "source")
+
+
+@pytest.mark.parametrize(
+    ("options", "peak"),
+    [({}, 0.002), ({"optim_wrapper.optimizer.lr": 0.0005}, 0.0005), ({"fine_tune": False}, 0.02)],
+)
+def test_fine_tuning_takes_at_most_a_tenth_of_the_sources_rate(run_small, watch, source, options, peak):
+    rates = []
+    watch(lambda runner: rates.append(runner.param_schedulers[0].base_values[0]))
+    run_small({"optim_wrapper.optimizer.lr": 0.02, "load_from": str(source), **options})
+    assert rates == pytest.approx([peak] * 6)
+
+
+@pytest.mark.parametrize(("scores", "is_kept"), [([9, 8], True), ([9, 0], False)])
+def test_the_starting_weights_are_kept_unless_they_are_beaten(run_small, source, weights, scores, is_kept):
+    hooks = [
+        {"type": "BestWeightsHook", "score": "forecast/mse"},
+        {"type": "ScriptedScores", "scores": scores},
+    ]
+    result = run_small({"load_from": str(source), "custom_hooks": hooks})
+    ours, theirs = (weights(path)["network.out.weight"] for path in (result, source))
+    assert torch.equal(ours, theirs) is is_kept
+
+
+def test_a_stage_2_that_does_not_gain_keeps_the_given_stage_1_too(
+    run, trained, tmp_path, weights, monkeypatch, assert_same_weights
 ):
-    source = tmp_path / "source.pth"
-    shutil.copy(trained / "model.pth", source)
-    options = {**SHORT, "train_cfg.max_iters": 2, "load_from": str(source)}
-    unbroken = run(options, folder=tmp_path / "unbroken")
+    validate = BestWeightsHook.after_val_epoch
+
+    def only_stage_1_gains(hook, runner, metrics):
+        validate(hook, runner, {hook.score: 0 if runner.label == "Stage 1" else 9})
+
+    monkeypatch.setattr(BestWeightsHook, "after_val_epoch", only_stage_1_gains)
+    result = run({"load_from": str(trained / "model.pth"), "train_cfg.max_iters": 1})
+    assert_same_weights(result, trained / "model.pth")
+    tuned, given = (weights(folder / "stage1.pth")["network.out.bias"] for folder in (tmp_path, trained))
+    assert not torch.equal(tuned, given)
+
+
+def test_fine_tuning_resumes_at_its_rate_without_the_source(
+    run_small, watch, source, tmp_path, assert_same_weights
+):
+    options = {"load_from": str(source), "optim_wrapper.optimizer.lr": 0.02}
+    unbroken = run_small(options, folder=tmp_path / "unbroken")
 
     def stop(runner):
-        if runner.iter == 1:
-            runner.save_progress(tmp_path / "last.pth")
-            raise InterruptedError(runner.label)
+        if runner.iter == 3:
+            raise InterruptedError
 
     watch(stop)
-    with pytest.raises(InterruptedError, match="Stage 1"):
-        run(options)
-    moved = source.rename(tmp_path / "moved.pth")
-    with pytest.raises(InputError, match=r"source\.pth, which is not a file"):
-        run(options, resume=True)
-    for other, message in (str(unbroken), "another file"), (None, "not set"):
-        with pytest.raises(InputError, match=rf"started from .*source\.pth .* load_from is {message}"):
-            run({**options, "load_from": other}, resume=True)
-    options["load_from"] = str(moved)
-    with pytest.raises(InterruptedError, match="Stage 2"):
-        run(options, resume=True)
-    moved.unlink()
-    assert_same_weights(run(options, resume=True), unbroken)
-    assert_same_weights(run(options), unbroken)
+    with pytest.raises(InterruptedError):
+        run_small(options)
+    source.unlink()
+    assert_same_weights(run_small(options, resume=True), unbroken)
 
 
 @pytest.mark.parametrize(

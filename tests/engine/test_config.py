@@ -31,3 +31,14 @@ def test_a_users_config_inherits_from_a_shipped_one():
     Path("mine.py").write_text('_base_ = "lab.py"\ntrain_cfg = dict(max_epochs=7)')
     config = read_config(Path("mine.py"))
     assert (config["train_cfg"]["max_epochs"], config["model"]) == (7, read_config(SEVIR)["model"])
+
+
+def test_a_data_root_may_be_a_long_list_of_files(tiny_config):
+    files = [f"radar/2010/08/26/frame_{number:04}.h5" for number in range(200)]
+    assert read_config(tiny_config, root=files)["train_dataloader"]["dataset"]["root"] == files
+
+
+def test_the_config_that_users_are_told_to_copy_works_from_their_folder():
+    name = "archive/knmi.py"
+    Path("my.py").write_text((SEVIR.parents[1] / name).read_text())
+    assert read_config(Path("my.py"))["model"] == read_config(Path(name))["model"]

@@ -1,0 +1,128 @@
+"""The data of a stage, the record of all data that weights have been trained on, and leaks between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.data.building import build_dataset
+from openstl_llmdiff.data.provenance import describe_dataset
+from openstl_llmdiff.radar.times import parse_time
+
+
+@dataclass(frozen=True)
+class StageData:
+    """A stage's `datasets` and their `records`, under "train" and, if it validates, "val"."""
+
+    datasets: dict[str, Any]
+    records: dict[str, Settings]
+
+
+def open_data(configs: dict[str, Settings]) -> dict[str, StageData]:
+    """Open the data of several stages, each dataset once.
+
+    Args:
+        configs: For each stage's label, its config.
+
+    Returns:
+        For each label, the stage's data.
+    """
+    opened: dict[str, tuple[Any, Settings]] = {}
+    data = {}
+    for label, config in configs.items():
+        data[label] = StageData({}, {})
+        for split in ("train", "val") if config.get("val_dataloader") else ("train",):
+            loader = config.get(f"{split}_dataloader") or {}
+            settings = repr(loader.get("dataset"))
+            if settings not in opened:
+                dataset = build_dataset(config, split)
+                opened[settings] = dataset, describe_dataset(dataset)
+            data[label].datasets[split], data[label].records[split] = opened[settings]
+    return data
+
+
+@dataclass
+class History:
+    """What a stage's weights have been trained on.
+
+    Attributes:
+        own: The records of the stage's own data, with their licence and credit.
+        earlier: The same for each training that the weights went through before.
+        partial: Whether data files were absent in any of them.
+    """
+
+    own: Settings
+    earlier: list[Settings]
+    partial: bool
+
+    @classmethod
+    def of(cls, data: StageData, config: Settings) -> Self:
+        """The history of weights that start at random."""
+        partial = any(getattr(dataset, "partial", False) for dataset in data.datasets.values())
+        return cls({**data.records, **(config.get("data_terms") or {})}, [], partial)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint holds as `trained_on`."""
+        return {**self.own, "earlier": self.earlier}
+
+    def inherit(self, checkpoint: Settings) -> None:
+        """Add the history of weights that the stage takes up."""
+        self.partial |= checkpoint["partial_training"]
+        for training in _trainings(checkpoint):
+            if training != self.own and training not in self.earlier:
+                self.earlier.append(training)
+
+
+def overlap(trained: Settings, scored: Settings) -> bool:
+    """Whether two datasets, as `describe_dataset` records them, are the same or share a place and a time."""
+    if trained["fingerprint"] == scored["fingerprint"]:
+        return True
+    if not (trained["period"] and scored["period"] and trained["place"]):
+        return False
+    first, last = (parse_time(time, "period") for time in trained["period"])
+    scored_first, scored_last = (parse_time(time, "period") for time in scored["period"])
+    return trained["place"] == scored["place"] and first <= scored_last and scored_first <= last
+
+
+def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: str) -> None:
+    """Refuse to score a checkpoint on frames that its weights were trained on.
+
+    Args:
+        checkpoint: The file's content.
+        path: The file.
+        dataset: What is to be scored.
+        split: The dataset's name in the message.
+
+    Raises:
+        ConfigError: The dataset overlaps any training's.
+    """
+    scored = describe_dataset(dataset)
+    records = [training["train"] for training in _trainings(checkpoint) if "train" in training]
+    for trained in records or _archive_up_to_its_cut(checkpoint["config"], scored):
+        if overlap(trained, scored):
+            until = f" up to {trained['period'][1]}" if trained["period"] else ""
+            raise ConfigError(
+                f"{path} was trained on {trained['name']}{until}, which overlaps the {split} split, so its "
+                "scores would flatter it: score later frames, or train with the same cuts as this split's."
+            )
+
+
+def _trainings(checkpoint: Settings) -> Iterator[Settings]:
+    own = dict(checkpoint["trained_on"])
+    yield from own.pop("earlier", [])
+    if own:
+        yield own
+
+
+def _archive_up_to_its_cut(config: Settings, scored: Settings) -> list[Settings]:
+    """What format 1 tells: an archive of the same name was trained on up to `val_from`."""
+    dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
+    if not (scored["period"] and "val_from" in dataset and dataset.get("root") == scored["name"]):
+        return []
+    cut = parse_time(dataset["val_from"], "val_from")
+    if parse_time(scored["period"][0], "period") >= cut:
+        return []
+    return [{**scored, "period": [scored["period"][0], dataset["val_from"]]}]

@@ -1,0 +1,1 @@
+"""mmengine hooks: the weights that a run keeps, when it saves, and what it shows."""
