@@ -12,7 +12,7 @@ from mmengine.hooks import Hook
 from openstl_llmdiff.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from openstl_llmdiff.engine.runner import StageRunner
+    from openstl_llmdiff.engine.stage_runner import StageRunner
 
 
 class ProgressCheckpointHook(Hook):
