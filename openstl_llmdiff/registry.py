@@ -33,7 +33,7 @@ class LazyRegistry(Registry):
         parent.get = self._get_from_root_or_ours
 
     def get(self, key: str) -> Any:
-        """mmengine's look-up, which as a last resort imports `key` as a dotted name."""
+        """Look a type up as mmengine does, which as a last resort imports `key` as a dotted name."""
         return self.find(key) or super().get(key)
 
     def find(self, key: object) -> Any:

@@ -13,7 +13,7 @@ from openstl_llmdiff.benchmarks import BENCHMARKS
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result, describe, plot, summary
 from openstl_llmdiff.benchmarks.timing import describe_machine
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.files import prepare_output, replacing
+from openstl_llmdiff.core.files import prepare_output, refuse_foreign, replacing
 
 
 def run_benchmarks(names: Sequence[str], options: Options, out: Path | None = None) -> None:
@@ -30,6 +30,9 @@ def run_benchmarks(names: Sequence[str], options: Options, out: Path | None = No
     if unknown := set(names) - set(BENCHMARKS):
         raise ConfigError(f"There is no benchmark named {min(unknown)}: use {', '.join(BENCHMARKS)}.")
     prepare_output(out, ".json")
+    refuse_foreign(out, _is_benchmark_record)
+    if out is not None and not out.exists():
+        refuse_foreign(out.with_suffix(".png"), lambda _plot: False)
     machine = describe_machine(options.device)
     results: list[Result] = []
     for name in names:
@@ -49,6 +52,10 @@ def run_benchmarks(names: Sequence[str], options: Options, out: Path | None = No
     if out is not None and any("ms" in result.figures for result in results):
         plot(results, title, out.with_suffix(".png"))
     _exit_if_failed(results)
+
+
+def _is_benchmark_record(path: Path) -> bool:
+    return {"versions", "results"} <= json.loads(path.read_bytes()).keys()
 
 
 def _write(path: Path, machine: dict[str, object], results: Sequence[Result]) -> None:

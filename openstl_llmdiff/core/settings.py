@@ -69,12 +69,15 @@ def build(registry: LazyRegistry, settings: Settings, name: str, **given: Any) -
 
 
 def llama_sections(model: Settings) -> Iterator[dict[str, Any]]:
+    """Each `llama` section of a model's settings, at any depth. Changing one changes `model`."""
     for key, value in model.items():
         if isinstance(value, dict):
             yield from [value] if key == "llama" else llama_sections(value)
 
 
 class Difference(NamedTuple):
+    """A full dotted key, with its value in our config and in a stored one."""
+
     key: str
     ours: Any
     theirs: Any

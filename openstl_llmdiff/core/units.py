@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 
 class Quantity(NamedTuple):
+    """How a quantity is named in pictures and in CF files."""
+
     title: str
     units: str
     cf_units: str
@@ -58,6 +60,7 @@ class Units:
     coded: bool = False
 
     def converts_to(self, quantity: str) -> bool:
+        """Whether these values can be given as `quantity`. VIL and rain do not convert into each other."""
         return (self.quantity == "vil") == (quantity == "vil")
 
     def is_possible(self, values: NDArray[np.floating]) -> NDArray[np.bool_]:
@@ -68,12 +71,14 @@ class Units:
         return (values > -1e-3 / self._to_linear) & (values < 5000 / self._to_linear) & (values != 999)
 
     def to_linear(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Stored values -> mm/h, or kg/m² for VIL."""
         if self.quantity == "reflectivity":
             a, b = self.zr
             return (10 ** (values / 10) / a) ** (1 / b)
         return np.maximum(values, 0) * self._to_linear
 
     def from_linear(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        """The inverse of `to_linear`. Dry is `DRY_DBZ` as a reflectivity."""
         if self.quantity == "reflectivity":
             a, b = self.zr
             with np.errstate(divide="ignore"):
@@ -110,9 +115,8 @@ def parse_units(text: str, names: str = "") -> Units | None:
     if not (match := _SPELLING.fullmatch(plain)):
         return None
     depth, count, time = match[1], float(match[3] or 1), match[4]
-    is_rain = re.search("rain|precip|accum", names.lower()) and not re.search(
-        r"vil|integrated", names.lower()
-    )
+    names = names.lower()
+    is_rain = re.search("rain|precip|accum", names) and not re.search("vil|integrated", names)
     if depth == "m" and not is_rain:
         return None
     if time:

@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
+import h5py
 import numpy as np
 
-from openstl_llmdiff.core.files import writing
+from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.files import prepare_output, refuse_foreign, refuse_inputs, writing
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.data.archive import ArchiveDataset
+from openstl_llmdiff.data.building import build_dataset
 from openstl_llmdiff.products.netcdf import new_netcdf, write_variable
 from openstl_llmdiff.radar.cf import CODED
 from openstl_llmdiff.radar.conversion import Conversion
@@ -12,6 +17,34 @@ from openstl_llmdiff.radar.frames import Radar
 
 CHUNK_SIDE = 128
 """A training crop of 64 pixels lies in at most four such chunks."""
+
+
+def pack_archive(config: Settings, path: Path) -> int:
+    """Pack the archive that a config trains on, with all of its splits.
+
+    Args:
+        config: Its training dataset is an `ArchiveDataset`.
+        path: The NetCDF file to write. Only an earlier packed archive is replaced.
+
+    Returns:
+        The number of frames.
+
+    Raises:
+        InputError: The config has no such archive, or `path` cannot be used.
+    """
+    dataset = build_dataset(config, "train")
+    if not isinstance(dataset, ArchiveDataset):
+        raise ConfigError("The config does not train on an ArchiveDataset, so there is nothing to pack.")
+    refuse_inputs([path], dataset.files)
+    prepare_output(path, ".nc")
+    refuse_foreign(path, _is_pack)
+    write_pack(dataset.radar, dataset.conversion, path)
+    return len(dataset.radar.frames)
+
+
+def _is_pack(path: Path) -> bool:
+    with h5py.File(path) as file:
+        return CODED in file["codes"].attrs
 
 
 def write_pack(radar: Radar, conversion: Conversion, path: Path) -> None:
