@@ -68,6 +68,7 @@ MODELS = LazyRegistry(
         "LLMDiff": "methods.llmdiff.method:LLMDiff",
         "PystepsExtrapolation": "methods.pysteps:PystepsExtrapolation",
         "PystepsSTEPS": "methods.pysteps:PystepsSTEPS",
+        "SavedForecasts": "methods.saved:SavedForecasts",
         "RainNowcast": "methods.rain.method:RainNowcast",
         # Networks
         "CuboidDenoiser": "methods.networks.builders:cuboid_denoiser",

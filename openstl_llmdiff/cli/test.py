@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from openstl_llmdiff.cli.options import add_config_arguments, config_from
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import prepare_output, refuse_inputs
 
 
@@ -27,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sample", type=int, default=0, metavar="N", help="the sample for --figure and reports (0)"
     )
+    parser.add_argument("--save-forecasts", type=Path, metavar="FILE.h5", help="write all members here")
+    parser.add_argument(
+        "--replay", type=Path, metavar="FILE.h5", help="score these saved forecasts, not the config's model"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -35,15 +40,20 @@ def run(args: argparse.Namespace) -> None:
 
     from openstl_llmdiff.engine import Test
     from openstl_llmdiff.engine.distributed import process_group
+    from openstl_llmdiff.engine.testing import replaying
     from openstl_llmdiff.evaluation.figure import check_figure_path
     from openstl_llmdiff.evaluation.results import check_result_path, details_path
     from openstl_llmdiff.reporting import format_result
 
     config = config_from(args)
+    if args.replay:
+        if args.checkpoint:
+            raise ConfigError("--replay scores a file of forecasts, and needs no checkpoint; leave one out.")
+        config = replaying(config, args.replay)
     prepare_output(args.out, ".json")
     prepare_output(args.figure, ".png")
-    outputs = [args.out, args.out and details_path(args.out), args.figure]
-    refuse_inputs(outputs, [path for path in (args.config, args.checkpoint) if path])
+    outputs = [args.out, args.out and details_path(args.out), args.figure, args.save_forecasts]
+    refuse_inputs(outputs, [path for path in (args.config, args.checkpoint, args.replay) if path])
     check_result_path(args.out)
     check_figure_path(args.figure)
     with process_group():
@@ -52,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         )
         if args.figure and is_main_process():
             test.draw(args.figure, args.sample)
-        result = test.score(args.sample)
+        result = test.score(args.sample, args.save_forecasts)
         if is_main_process():
             print(format_result(result.summary))
             if args.out:

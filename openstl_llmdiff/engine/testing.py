@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.data.building import build_dataset
 from openstl_llmdiff.engine.history import refuse_trained_data
+from openstl_llmdiff.engine.hooks.forecasts import saving_forecasts
 from openstl_llmdiff.engine.hooks.samples import SampleLogHook
 from openstl_llmdiff.engine.runner import NowcastRunner
 from openstl_llmdiff.evaluation import ThresholdMetric, VerificationMetric, draw_forecast
@@ -107,11 +109,19 @@ class Test:
                 raise ConfigError("The config's test_evaluator names a protocol; choose it with --protocol.")
         return [{**metric, "field": field} for field in self.fields for metric in metrics]
 
-    def score(self, example: int = 0) -> Result:
-        """Score every sample. The one numbered `example` is kept with the result, for a report to draw."""
+    def score(self, example: int = 0, save_forecasts: Path | None = None) -> Result:
+        """Score every sample.
+
+        Args:
+            example: The number of the sample that is kept with the result, for a report to draw.
+            save_forecasts: An .h5 file for all members, which `replaying` reads.
+        """
         log = SampleLogHook(self._sample(example)["id"])
         self.runner.register_hook(log)
-        scores = self.runner.test()
+        with ExitStack() as stack:
+            if save_forecasts:
+                self.runner.register_hook(stack.enter_context(saving_forecasts(save_forecasts)))
+            scores = self.runner.test()
         by_field = {field: under(f"{field}/", scores) for field in self.fields}
         result = Result(self._record(log) | by_field, {})
         for metric in self.runner.test_evaluator.metrics:
@@ -181,6 +191,12 @@ class Test:
         images = {name: np.asarray(frames[:, 0].cpu()) for name, frames in rows.items()}
         observed = sample["observed"][:, 0].numpy()
         draw_forecast(path, observed, images, self.model.scale, f"{note}{sample['id']}")
+
+
+def replaying(config: Settings, path: Path) -> Settings:
+    """The config with the saved forecasts in `path` in place of its model, for a `Test` without weights."""
+    task = {key: value for key, value in config["model"].items() if key in ("shape", "scale")}
+    return {**config, "model": {"type": "SavedForecasts", "path": str(path), **task}}
 
 
 def _default_weights(config: Settings) -> Path | None:
