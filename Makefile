@@ -3,16 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-wheel lint gpu-check
+.PHONY: demo test test-slow test-browser test-wheel lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/llmdiff demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not browser"
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
+
+# Needs Chromium on the PATH, or its path in CHROMIUM.
+test-browser: .venv/installed-dev
+	$(BIN)/pytest -m browser tests/products
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest tests/test_installed.py

@@ -9,5 +9,9 @@ setup(
         "openstl_llmdiff.configs",
     ],
     package_dir={"llmdiff_kernels": "kernels/llmdiff_kernels", "openstl_llmdiff.configs": "configs"},
-    package_data={"openstl_llmdiff.checkpoints": ["weights/*"], "openstl_llmdiff.configs": ["*/*.py"]},
+    package_data={
+        "openstl_llmdiff.checkpoints": ["weights/*"],
+        "openstl_llmdiff.configs": ["*/*.py"],
+        "openstl_llmdiff.products.map": ["*.html", "*.css", "*.js"],
+    },
 )

@@ -91,3 +91,9 @@ def refuse_foreign(path: Path | None, is_ours: Callable[[Path], bool]) -> None:
         f"{path} exists and is not an earlier output of this kind, so it is not replaced; "
         "move it away, or write the result somewhere else."
     )
+
+
+def claim_output(path: Path, suffix: str, is_ours: Callable[[Path], bool]) -> None:
+    """`prepare_output` and `refuse_foreign`, for a file that is about to be written."""
+    prepare_output(path, suffix)
+    refuse_foreign(path, is_ours)

@@ -28,6 +28,20 @@ COLOURS = (
 )
 MISSING_COLOUR = "#c8d7eb"
 
+RAIN_LEVELS = (0.1, 0.5, 1, 2, 5, 10, 20, 30, 50, 100)
+RAIN_COLOURS = (
+    *("#c5e3f6", "#8fc4ea", "#579fdb", "#2b72be", "#1b448f"),
+    *("#ffe14d", "#f9a825", "#e2600e", "#ad1a1a", "#5a0b33"),
+)
+"""Each from its level in mm/h or mm: blues, and from 10 on warm colours, both from light to dark.
+
+Lightness and blue against yellow are what people with the common kinds of colour blindness still see.
+"""
+
+PROBABILITY_LEVELS = (1, 10, 20, 40, 60, 80, 95)
+PROBABILITY_COLOURS = ("#f3dcef", "#e3b7e0", "#cf8dd0", "#b060bd", "#8a39a3", "#5e1c7e", "#30094d")
+"""Each from its level in percent: one hue that rain does not have, from light to dark."""
+
 # In inches: the room under a figure's panels and the width that the key needs, and its bar.
 BOTTOM, MIN_WIDTH = 1.0, 7.0
 BAR_WIDTH, BAR_HEIGHT = 5.2, 0.16

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ class Provenance:
 
     model: str
     model_hash: str
-    seed: int
+    seed: int | str
     frames: tuple[str, ...]
     summary: str = ""
     warnings: tuple[str, ...] = ()
@@ -60,6 +60,15 @@ class Provenance:
             "input_frames": ", ".join(self.frames),
             "warnings": " ".join(self.warnings) or "none",
         }
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[Any, Any]) -> Provenance:
+        """The inverse of `attributes`. What an ensemble from elsewhere does not say is unknown."""
+        model, model_hash, seed, frames = (
+            str(attributes.get(key, "unknown")) for key in ("model", "model_sha256", "seed", "input_frames")
+        )
+        warnings = str(attributes.get("warnings", "none"))
+        return cls(model, model_hash, seed, (frames,), warnings=() if warnings == "none" else (warnings,))
 
 
 @dataclass(frozen=True)

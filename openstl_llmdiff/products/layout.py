@@ -11,7 +11,7 @@ import xarray as xr
 
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.request import Quantity, Request
-from openstl_llmdiff.products.stream import Snapshot, labelled, stream_products
+from openstl_llmdiff.products.stream import Snapshot, example_members, stream_products
 from openstl_llmdiff.radar.signature import SIGNATURE
 
 
@@ -49,8 +49,7 @@ def members_array(forecast: Forecast) -> xr.DataArray:
     members = empty_dataset(forecast, quantities, with_members=True)[quantity.name]
     values = np.empty(members.shape, dtype=np.float32)
     for index, lead_time in enumerate(forecast):
-        linear = as_stored(lead_time.members, forecast)
-        values[:, index] = linear if quantity.is_linear else quantity.units.from_linear(linear)
+        values[:, index] = quantity.from_linear(as_stored(lead_time.members, forecast))
     return members.copy(deep=False, data=values).assign_attrs(forecast.provenance.attributes())
 
 
@@ -68,8 +67,7 @@ def empty_dataset(forecast: Forecast, quantities: Sequence[Quantity], with_membe
         coordinates.update(example.coords.variables)
 
     for quantity in quantities:
-        # One pixel tells each product's axes and attributes.
-        members = labelled(forecast, quantity, np.zeros((forecast.member_count, 1, 1), np.float32))
+        members = example_members(forecast, quantity)
         if with_members and quantity.period is None:
             numbers = np.arange(forecast.member_count, dtype=np.int32)
             coordinates["member"] = ("member", numbers, {"standard_name": "realization", "units": "1"})

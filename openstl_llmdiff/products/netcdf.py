@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ import torch
 import xarray as xr
 from isal import isal_zlib
 
+from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.products.forecast import Forecast, LeadTime
 from openstl_llmdiff.products.layout import empty_dataset, fields_of
 from openstl_llmdiff.products.request import Quantity
 from openstl_llmdiff.products.stream import Receiver, Snapshot
+from openstl_llmdiff.radar.signature import is_forecast
 
 STEPS_PER_UNIT = 64
 """Members are 16-bit integers in steps of 1/64 mm/h or kg/m². A power of two unpacks without any rounding."""
@@ -37,11 +40,15 @@ HIGHEST_VALUE = (HIGHEST_CODE - ZERO_CODE) / STEPS_PER_UNIT
 DEFLATE_LEVEL = 1
 
 
-def round_as_stored(lead_time: LeadTime) -> LeadTime:
-    """Round the members in place to what the file can hold, so that their products agree with the file's."""
-    for member in torch.from_numpy(lead_time.members):
-        member.clamp_(0, HIGHEST_VALUE).mul_(STEPS_PER_UNIT).round_().mul_(1 / STEPS_PER_UNIT)
-    return lead_time
+def round_as_stored(forecast: Forecast) -> Forecast:
+    """The forecast with members rounded to what the file holds, so that all products agree with those."""
+
+    def rounded(lead_time: LeadTime) -> LeadTime:
+        for member in torch.from_numpy(lead_time.members):
+            member.clamp_(0, HIGHEST_VALUE).mul_(STEPS_PER_UNIT).round_().mul_(1 / STEPS_PER_UNIT)
+        return lead_time
+
+    return replace(forecast, lead_times=map(rounded, forecast))
 
 
 @contextmanager
@@ -56,9 +63,13 @@ def netcdf_writer(
         quantities: As `Request.quantities` gives them.
         with_members: Whether the members are written beside their products.
     """
+    claim_output(path, ".nc", is_forecast)
     dataset = empty_dataset(forecast, quantities, with_members)
-    _lay_out(path, dataset, packed=quantities[0].name if quantities[0].is_linear else None)
-    with h5py.File(path, "r+") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ExitStack() as stack:
+        draft = stack.enter_context(writing(path))
+        _lay_out(draft, dataset, packed=quantities[0].name if quantities[0].is_linear else None)
+        file = stack.enter_context(h5py.File(draft, "r+"))
+        pool = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
 
         def receive(snapshot: Snapshot) -> None:
             for name, values in fields_of(snapshot, forecast).items():

@@ -61,8 +61,12 @@ class Quantity:
 
     @property
     def is_linear(self) -> bool:
-        """Whether its values are those that a model gives, in mm/h or kg/m²."""
-        return self.name in ("rain_rate", "vil")
+        """Whether its values are as a model or an accumulation gives them, in mm/h, kg/m² or mm."""
+        return self.period is not None or self.name in ("rain_rate", "vil")
+
+    def from_linear(self, values: np.ndarray) -> np.ndarray:
+        """Values as a model or an accumulation gives them -> the same in `units`."""
+        return values if self.is_linear else self.units.from_linear(values)
 
     def summarise(self, members: xr.DataArray) -> dict[str, xr.DataArray]:
         """Every product of `members`, by the name of its variable."""

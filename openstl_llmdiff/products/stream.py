@@ -24,6 +24,7 @@ class Snapshot:
         quantity: What is forecast.
         index: Along the quantity's time axis.
         members: (member, y, x) in the quantity's units.
+        linear: The same (M, H, W) before `Quantity.from_linear`, in which means are taken.
         products: Those of the members, by the name of their variable.
         unseen: (H, W), true where the air was unseen at this time, or at any time of a total's period.
     """
@@ -31,6 +32,7 @@ class Snapshot:
     quantity: Quantity
     index: int
     members: xr.DataArray
+    linear: NDArray[np.float32]
     products: dict[str, xr.DataArray]
     unseen: NDArray[np.bool_]
 
@@ -57,32 +59,35 @@ def stream_products(forecast: Forecast, quantities: Sequence[Quantity], receive:
     index = 0
     # Not `enumerate`, which would hold on to one lead time's members while the next are computed.
     for lead_time in forecast:
-        receive(_snapshot_at_lead_time(forecast, at_lead_times, index, lead_time))
+        receive(_snapshot(forecast, at_lead_times, index, lead_time.members, lead_time.unseen))
         for total in running:
             total.add(lead_time, forecast.lead_minutes[index], receive)
         del lead_time
         index += 1  # noqa: SIM113
 
 
-def labelled(forecast: Forecast, quantity: Quantity, members: NDArray[np.floating]) -> xr.DataArray:
-    """Members (M, H, W) with the names of their axes and the attributes of their quantity."""
+def example_members(forecast: Forecast, quantity: Quantity) -> xr.DataArray:
+    """Members of one dry pixel, whose products have the names, axes and attributes of the real ones."""
+    return _labelled(forecast, quantity, np.zeros((forecast.member_count, 1, 1), np.float32))
+
+
+def _labelled(forecast: Forecast, quantity: Quantity, members: NDArray[np.float32]) -> xr.DataArray:
     return xr.DataArray(members, dims=("member", *forecast.grid.dims), attrs=quantity.attributes)
 
 
-def _snapshot_at_lead_time(
-    forecast: Forecast, quantity: Quantity, index: int, lead_time: LeadTime
+def _snapshot(
+    forecast: Forecast, quantity: Quantity, index: int, linear: NDArray[np.float32], unseen: NDArray[np.bool_]
 ) -> Snapshot:
-    linear = labelled(forecast, quantity, lead_time.members)
     if quantity.is_linear:
-        return Snapshot(quantity, index, linear, quantity.summarise(linear), lead_time.unseen)
-    converted = np.empty_like(lead_time.members)
-    for member, values in enumerate(lead_time.members):
-        converted[member] = quantity.units.from_linear(values)
-    members = linear.copy(data=converted)
+        members = _labelled(forecast, quantity, linear)
+        return Snapshot(quantity, index, members, linear, quantity.summarise(members), unseen)
+    members = _labelled(forecast, quantity, np.empty_like(linear))
+    for converted, member in zip(members.values, linear, strict=True):
+        converted[...] = quantity.from_linear(member)
     products = quantity.summarise(members)
     # A mean of decibels would all but ignore the members with heavy rain.
-    products[f"{quantity.name}_mean"].values = quantity.units.from_linear(ensemble_mean(linear).values)
-    return Snapshot(quantity, index, members, products, lead_time.unseen)
+    products[f"{quantity.name}_mean"].values = quantity.from_linear(ensemble_mean(linear))
+    return Snapshot(quantity, index, members, linear, products, unseen)
 
 
 class _RunningTotal:
@@ -91,7 +96,8 @@ class _RunningTotal:
     def __init__(self, forecast: Forecast, quantity: Quantity) -> None:
         assert quantity.period is not None
         self._forecast, self._quantity = forecast, quantity
-        self._accumulator = Accumulator(quantity.period, torch.tensor(forecast.observed[-1].copy()))
+        newest = torch.tensor(forecast.observed[-1].copy()) if len(forecast.observed) else None
+        self._accumulator = Accumulator(quantity.period, newest)
         self._unseen = np.zeros(forecast.grid.shape, dtype=bool)
         self._index = 0
 
@@ -104,9 +110,7 @@ class _RunningTotal:
             motion = torch.tensor(lead_time.motion) / torch.tensor([wide, tall]).view(2, 1, 1)
         self._unseen = self._unseen | lead_time.unseen
         for totals in self._accumulator.add(torch.from_numpy(lead_time.members), minutes, motion):
-            members = labelled(self._forecast, self._quantity, totals.numpy())
-            products = self._quantity.summarise(members)
-            snapshot = Snapshot(self._quantity, self._index, members, products, self._unseen)
+            snapshot = _snapshot(self._forecast, self._quantity, self._index, totals.numpy(), self._unseen)
             receive(snapshot)
             # A step that reaches past the period's end also belongs to the next period.
             self._unseen = lead_time.unseen & (minutes > snapshot.lead_minutes + 1e-3)

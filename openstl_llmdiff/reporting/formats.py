@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from openstl_llmdiff.core.text import csv_text, one_line
 from openstl_llmdiff.evaluation.specs import display_spec
 from openstl_llmdiff.reporting import latex
 
@@ -42,7 +43,7 @@ class Table:
     def csv(self) -> str:
         """Return the header and rows as CSV."""
         file = io.StringIO()
-        csv.writer(file, lineterminator="\n").writerows(self._lines(_csv_text, bold="%s"))
+        csv.writer(file, lineterminator="\n").writerows(self._lines(csv_text, bold="%s"))
         return file.getvalue()
 
     def latex(self) -> str:
@@ -83,12 +84,6 @@ def score_cell(scores: Mapping[str, float], key: str) -> Number:
     return Number(display_spec(key).format(scores.get(key)))
 
 
-def one_line(text: str) -> str:
-    """Replace line breaks and other unprintable characters by single spaces."""
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return " ".join(printable.split())
-
-
 def markdown_text(text: str) -> str:
     """Escape text for the middle of a Markdown line."""
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line(text))
@@ -96,9 +91,3 @@ def markdown_text(text: str) -> str:
 
 def _latex_text(text: str) -> str:
     return latex.escape(one_line(text))
-
-
-def _csv_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    text = one_line(text)
-    return "'" + text if text.startswith(("=", "+", "-", "@")) else text

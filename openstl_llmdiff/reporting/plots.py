@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from openstl_llmdiff.core.text import one_line
 from openstl_llmdiff.evaluation.figure import draw_forecast, save_figure
 from openstl_llmdiff.evaluation.specs import display_spec
 from openstl_llmdiff.evaluation.totals import under
-from openstl_llmdiff.reporting.formats import labels, one_line
+from openstl_llmdiff.reporting.formats import labels
 from openstl_llmdiff.reporting.runs import Run
 
 if TYPE_CHECKING:

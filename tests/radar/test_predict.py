@@ -1,3 +1,6 @@
+import hashlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -30,13 +33,12 @@ def assert_follows_cf(path):
 
 def test_the_gif_is_in_the_units_of_the_output(checkpoint, rain, llmdiff, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        "openstl_llmdiff.products.animation.animate_forecast", lambda *a, **_: calls.append(a)
-    )
+    monkeypatch.setattr("openstl_llmdiff.products.animation._animate", lambda *given: calls.append(given))
     xr.full_like(rain, 35).assign_attrs(units="dBZ").to_netcdf(tmp_path / "in.nc")
     outputs = "--out", tmp_path / "out.nc", "--gif", tmp_path / "out.gif"
     llmdiff("predict", checkpoint, tmp_path / "in.nc", *outputs, "--quantity=reflectivity", "--zr", 300, 1.4)
-    ((_, observed, _, scale, _),) = calls
+    ((_, frames, scale, _),) = calls
+    observed = [codes for minutes in (-20, -10, 0) for _, codes in frames[minutes]]
     np.testing.assert_allclose(scale.to_physical(observed), 35, rtol=1e-4)
 
 
@@ -145,3 +147,30 @@ def test_forecasts_in_the_input_folder_are_not_radar(checkpoint, rain, llmdiff, 
     assert "next.nc is a forecast" in refusal("predict", checkpoint, radar, out, "--out", tmp_path / "b.nc")
     radar.unlink()
     assert "holds only forecasts" in refusal("predict", checkpoint, tmp_path, "--out", out)
+
+
+def test_predict_writes_every_product_and_replaces_only_its_own_files(
+    checkpoint, rain, llmdiff, refusal, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    xr.Dataset({"rain": rain.assign_attrs(grid_mapping="utm"), "utm": ((), 0, MERCATOR)}).to_netcdf("in.nc")
+    Path("places.csv").write_text("name,lon,lat\nHere,27.1,4.4\n")
+    options = (
+        "--out f.nc --no-members --accumulate 20 --accumulation-thresholds 2 --quantiles 0.9 --ensemble 2"
+    )
+    options += " --geotiff tiffs --map map.html --places places.csv --series series.csv"
+    command = "predict", checkpoint, ".", *options.split()
+    llmdiff(*command)
+    llmdiff(*command)
+    product = xr.load_dataset("f.nc")
+    assert "rain_rate" not in product and product.accumulation_20min_quantile.shape == (1, 1, 16, 16)
+    assert product.attrs["model_sha256"] == hashlib.sha256(checkpoint.read_bytes()).hexdigest()
+
+    for name in "f.nc", "map.html", "series.csv", "tiffs/accumulation_20min_mean_+020min.tif":
+        ours = Path(name).read_bytes()
+        Path(name).write_text("name,mine")
+        assert f"{name} exists and is not an earlier output" in refusal(*command[:2], "in.nc", *command[3:])
+        assert Path(name).read_text() == "name,mine"
+        Path(name).write_bytes(ours)
+    assert "is an input" in refusal(*command, "--series", "places.csv")
+    assert not list(tmp_path.rglob("*.part"))

@@ -1,0 +1,119 @@
+"""A cloud-optimised GeoTIFF for each product and valid time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import rasterio
+import torch
+import xarray as xr
+
+from openstl_llmdiff.core.errors import ConfigError, DataError
+from openstl_llmdiff.core.files import refuse_foreign, writing
+from openstl_llmdiff.products.forecast import Forecast
+from openstl_llmdiff.products.geography import require_located
+from openstl_llmdiff.products.request import Quantity
+from openstl_llmdiff.products.stream import Receiver, Snapshot, example_members
+from openstl_llmdiff.products.times import time_text
+from openstl_llmdiff.radar.signature import SIGNATURE
+
+MISSING_FLAG = 255
+"""The no-data value of `unseen`. That of the products is NaN."""
+
+
+@contextmanager
+def geotiff_writer(folder: Path, forecast: Forecast, quantities: Sequence[Quantity]) -> Iterator[Receiver]:
+    """Yield what writes each snapshot's files. They take their names only when all are complete.
+
+    Raises:
+        InputError: The grid has no projection that GeoTIFF can hold, or a name is somebody else's file.
+    """
+    _check(folder, forecast, quantities)
+    with ExitStack() as drafts:
+
+        def receive(snapshot: Snapshot) -> None:
+            fields = dict(snapshot.products)
+            if snapshot.quantity.period is None:
+                flags = np.where(forecast.no_coverage, np.uint8(MISSING_FLAG), snapshot.unseen)
+                fields["unseen"] = xr.DataArray(flags, attrs={"long_name": "unseen air", "units": "1"})
+            for name, field in fields.items():
+                content = _encode(field, forecast, _tags(snapshot, forecast))
+                with ExitStack() as one_file:
+                    path = folder / _file_name(name, snapshot.lead_minutes)
+                    one_file.enter_context(writing(path)).write_bytes(content)
+                    drafts.push(one_file.pop_all())
+
+        yield receive
+
+
+def _check(folder: Path, forecast: Forecast, quantities: Sequence[Quantity]) -> None:
+    require_located(forecast.grid, "GeoTIFFs")
+    if forecast.grid.coords["crs"].attrs.get("grid_mapping_name") == "rotated_latitude_longitude":
+        raise DataError(
+            "The radar's grid has a rotated pole, which GeoTIFF cannot state; use the NetCDF file."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{folder} is a file; name a folder for the GeoTIFFs.")
+    for quantity in quantities:
+        for name in [*quantity.summarise(example_members(forecast, quantity)), "unseen"]:
+            for minutes in quantity.lead_minutes:
+                refuse_foreign(folder / _file_name(name, minutes), _is_ours)
+
+
+def _is_ours(path: Path) -> bool:
+    with rasterio.open(path, driver="GTiff") as file:
+        return file.tags().get("source") == SIGNATURE
+
+
+def _file_name(product: str, minutes: float) -> str:
+    whole, point, fraction = f"{minutes:g}".partition(".")
+    return f"{product}_+{whole:0>3}{point}{fraction}min.tif"
+
+
+def _tags(snapshot: Snapshot, forecast: Forecast) -> dict[str, str]:
+    minutes, period = snapshot.lead_minutes, snapshot.quantity.period
+    tags = {"source": SIGNATURE, **forecast.provenance.attributes(), "lead_minutes": f"{minutes:g}"}
+    if forecast.issue_time is not None:
+        tags["issue_time"] = time_text(forecast.issue_time, 0)
+        tags["valid_time"] = time_text(forecast.issue_time, minutes)
+        if period is not None:
+            tags["period_start"] = time_text(forecast.issue_time, minutes - period)
+    return tags
+
+
+def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> bytes:
+    """A file's bytes for (H, W), or for (K, H, W) with a band for each threshold or quantile."""
+    grid = forecast.grid
+    assert grid.crs is not None and grid.transform is not None
+    bands = field.values.reshape(-1, *grid.shape)
+    descriptions = [field.attrs["long_name"]]
+    if field.ndim == 3:
+        axis = field[field.dims[0]]
+        units = "" if axis.attrs["units"] == "1" else f" {axis.attrs['units']}"
+        descriptions = [f"{axis.name} {value:g}{units}" for value in axis.values]
+    profile = {
+        "driver": "COG",
+        "count": len(bands),
+        "height": grid.shape[0],
+        "width": grid.shape[1],
+        "dtype": bands.dtype,
+        "nodata": np.nan if bands.dtype.kind == "f" else MISSING_FLAG,
+        "crs": grid.crs.to_wkt(),
+        "transform": rasterio.Affine(*grid.transform),
+        "compress": "deflate",
+        "level": 1,
+        # The default, cubic, would put negative rain into the overviews.
+        "overview_resampling": "nearest",
+        "num_threads": torch.get_num_threads(),
+    }
+    # In memory, GDAL can leave no side file, and a full disk is reported as for any other output.
+    with rasterio.MemoryFile() as memory:
+        with memory.open(**profile) as file:
+            file.write(bands)
+            file.descriptions = descriptions
+            file.units = [field.attrs["units"]] * len(bands)
+            file.update_tags(**tags, long_name=field.attrs["long_name"], units=field.attrs["units"])
+        return memory.read()
