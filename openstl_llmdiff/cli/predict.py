@@ -48,19 +48,18 @@ def run(args: argparse.Namespace) -> None:
     from openstl_llmdiff.inference.memory import room_for
     from openstl_llmdiff.products.writing import write_forecast
     from openstl_llmdiff.radar.feed import observe_files
-    from openstl_llmdiff.radar.listing import is_store
+    from openstl_llmdiff.radar.listing import inputs_among
     from openstl_llmdiff.radar.times import parse_time
 
     files = {name: getattr(args, name) for name in _FILES}
     products = {name: getattr(args, name) for name in _PRODUCTS}
-    # A forecast may be written into a folder of radar files, but not into a Zarr store.
-    named = [Path(name) for name in (args.checkpoint, args.places, *args.inputs) if name]
-    refuse_inputs(files.values(), [path for path in named if path.is_file() or is_store(path)])
+    read_only = [Path(name) for name in (args.checkpoint, args.places) if name]
+    refuse_inputs(files.values(), read_only)
+    refuse_inputs([args.out, args.gif], inputs_among(args.inputs, [args.out, args.gif]))
     issue_time = parse_time(args.issue_time, "--issue-time") if args.issue_time else None
 
     model = load(args.checkpoint, llama=args.llama)
     observation = observe_files(args.inputs, model.needs, reading_from(args), issue_time, args.max_age)
-    refuse_inputs(files.values(), [Path(source) for source in observation.sources])
     forecast = model.stream(observation, args.ensemble, args.horizon, args.seed)
     with room_for(forecast.member_count, 1 + len(args.accumulate), forecast.grid.shape):
         write_forecast(forecast, **files, places=args.places, **products)

@@ -147,8 +147,8 @@ def _geojson_places(text: str, path: Path) -> Iterator[tuple[str, str, shapely.G
 def _point_or_area(description: Any) -> shapely.Geometry:
     geometry = shapely.force_2d(shape(description))
     if geometry.geom_type in ("Point", "MultiPoint"):
-        (point,) = shapely.get_parts(geometry)
-        return point
+        (position,) = shapely.get_coordinates(geometry)
+        return shapely.Point(position)
     # Borders that are drawn by hand often cross themselves.
     area = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
     if not area.area > 0:

@@ -83,7 +83,7 @@ GRIDS = {
 
 @pytest.fixture(params=GRIDS)
 def marked(request):
-    """Members with 12 mm/h in one pixel, on each kind of grid, and the longitude and latitude of its centre."""
+    """Members on each kind of grid with 12 mm/h in one pixel, and its centre's longitude and latitude."""
     y, x, units, crs = GRIDS[request.param]
     rates = np.zeros((2, 2, 20, 30), np.float32)
     rates[..., 4, 21] = 12

@@ -99,7 +99,7 @@ def test_a_marker_is_drawn_read_and_clicked_where_it_lies(marked, open_map):
     assert value == "12 to 14 mm/h" and (east, north) == pytest.approx((lon, lat), abs=0.002)
     page.mouse.click(*centre)
     expect(page.locator("#place-name")).to_have_text("Here")
-    expect(page.locator("#place table")).to_contain_text("12–12")
+    expect(page.locator("#place table")).to_contain_text("12\N{EN DASH}12")
 
 
 def test_each_layer_has_its_values_and_units(forecast, open_map):

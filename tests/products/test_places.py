@@ -22,7 +22,7 @@ def feature(kind, coordinates, **properties):
     [
         'name,lon,lat\n"Cádiz, port",-6.25,36.5\nNA,24,60\n',
         "\ufeffName;LAT;Lon;Height\r\nCádiz, port;36,5;-6,25;3\r\n;;;\r\nNA;60;24;\r\n",
-        "sep=;\nOur places;;\n\nLongitude; Latitude ;name;\n\N{MINUS SIGN}6,25°; 36,5° ; Cádiz, port ;\n24;6E1;NA",
+        "sep=;\nMine;;\n\nLongitude; Lat ;name;\n\N{MINUS SIGN}6,25°; 36,5° ; Cádiz, port ;\n24;6E1;NA",
         'name,lon,lat\r"Cádiz,\rport","-6,25","36,5"\rNA,24,60',
         "name\tlon\tlat\nCádiz, port\t-6.25\t36.5\nNA\t+24.\t60\n",
     ],
