@@ -41,6 +41,7 @@ class Locator:
     def __init__(self, grid: Grid) -> None:
         assert grid.crs is not None and grid.transform is not None
         self.shape = grid.shape
+        self.area_km2 = grid.pixel_km**2 * grid.shape[0] * grid.shape[1]
         self._across, _, self._west, _, self._down, self._north = grid.transform
         self._in_degrees = grid.crs.is_geographic
         self._projection = pyproj.Transformer.from_crs("EPSG:4326", grid.crs, always_xy=True)
@@ -49,7 +50,7 @@ class Locator:
         """(N, 2) longitude, latitude -> (N, 2) column, row. Not finite where the projection ends."""
         x, y = self._projection.transform(*np.array(points, dtype=float).T)
         if self._in_degrees:
-            x = near_longitude(x, self._west + self._across * self.shape[1] / 2)
+            x = _near_longitude(x, self._west + self._across * self.shape[1] / 2)
         return np.stack([(x - self._west) / self._across, (y - self._north) / self._down], axis=-1)
 
     def to_degrees(self, columns: ArrayLike, rows: ArrayLike) -> tuple[NDArray, NDArray]:
@@ -57,6 +58,16 @@ class Locator:
         columns, rows = np.broadcast_arrays(columns, rows)
         x, y = self._west + self._across * columns, self._north + self._down * rows
         return self._projection.transform(x, y, direction="INVERSE")
+
+    def mesh(self, nodes: int, margin: float = 0) -> tuple[NDArray, NDArray]:
+        """The degrees (nodes, nodes) from corner to corner of the grid, with `margin` pixels around it.
+
+        Longitudes do not jump at the date line. Where the projection ends, both are NaN.
+        """
+        rows, columns = (np.linspace(-margin, side + margin, nodes) for side in self.shape)
+        degrees = np.array(self.to_degrees(columns, rows[:, None]))
+        lon, lat = np.where(np.isfinite(degrees), degrees, np.nan)
+        return _near_longitude(lon, lon[nodes // 2, nodes // 2]), lat
 
     def project(self, geometry: shapely.Geometry) -> shapely.Geometry:
         """A geometry in degrees -> the same in pixels, or an empty one if the projection cannot hold it."""
@@ -67,7 +78,7 @@ class Locator:
         return np.nan_to_num(self.to_pixels(points), nan=_FAR, posinf=_FAR, neginf=_FAR)
 
 
-def near_longitude(longitude: NDArray, centre: float) -> NDArray:
+def _near_longitude(longitude: NDArray, centre: float) -> NDArray:
     """The same meridians, numbered within 180 degrees of `centre`."""
     with np.errstate(invalid="ignore"):
         return longitude - 360 * np.round((longitude - centre) / 360)

@@ -5,7 +5,7 @@ const { grid, geography } = data;
 
 const MISSING = 0; // A frame's byte n is from its palette's edge n - 2 up.
 const UNSEEN = 2;
-const NO_COVERAGE_COLOUR = [110, 117, 124, 120];
+const NO_COVERAGE_COLOUR = [110, 117, 124, 95];
 
 /** Every time that some layer has, in minutes after the issue time. */
 const times = [...new Set(data.layers.flatMap((layer) => layer.minutes))].sort((a, b) => a - b);

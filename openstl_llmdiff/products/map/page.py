@@ -20,13 +20,14 @@ import xarray as xr
 from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.units import QUANTITIES
 from openstl_llmdiff.products.forecast import Forecast
-from openstl_llmdiff.products.geography import Locator, is_located, near_longitude
+from openstl_llmdiff.products.geography import Locator, is_located
 from openstl_llmdiff.products.map.coasts import coasts, svg_path
 from openstl_llmdiff.products.map.layers import PALETTES, Layer, fit
 from openstl_llmdiff.products.request import Quantity
 from openstl_llmdiff.products.series import Series
 from openstl_llmdiff.products.stream import Receiver, Snapshot
 from openstl_llmdiff.products.times import time_text
+from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.signature import SIGNATURE
 
 SCRIPTS = ("frames.js", "view.js", "chart.js", "main.js")
@@ -34,6 +35,9 @@ SCRIPTS = ("frames.js", "view.js", "chart.js", "main.js")
 
 MESH_NODES = 49
 """Along each side of the grid. Between them, positions are interpolated to within a tenth of a pixel."""
+
+SURROUNDINGS_KM = 1000
+"""How far around the grid coasts are drawn at most, to fill a screen of another shape."""
 
 _MARK = f'<meta name="generator" content="{SIGNATURE}">'
 
@@ -77,7 +81,7 @@ def map_writer(
         "grid": {"height": shape[0], "width": shape[1], "tall": tall, "wide": wide},
         "palettes": {name: asdict(palette) for name, palette in PALETTES.items()},
         "layers": [layer.description() for layer in layers.values()],
-        "geography": _geography(Locator(forecast.grid)) if is_located(forecast.grid) else None,
+        "geography": _geography(forecast.grid) if is_located(forecast.grid) else None,
         "places": [] if series is None else _places(series),
     }
     with writing(path) as draft:
@@ -129,12 +133,12 @@ def _label(name: str, frame: xr.DataArray, quantity: Quantity) -> str:
     return " ".join([f"Ensemble {kind}", *(f"{level:g}" for level in levels)])
 
 
-def _geography(locator: Locator) -> dict[str, Any]:
+def _geography(grid: Grid) -> dict[str, Any]:
     """The coasts, and the degrees at evenly spaced nodes from corner to corner of the grid."""
-    rows, columns = (np.linspace(0, side, MESH_NODES) for side in locator.shape)
-    lon, lat = np.nan_to_num(locator.to_degrees(columns, rows[:, None]), posinf=np.nan, neginf=np.nan)
-    lon = near_longitude(lon, lon[MESH_NODES // 2, MESH_NODES // 2])
-    return {"lon": _numbers(lon, 4), "lat": _numbers(lat, 4), **coasts(locator, lon, lat)}
+    locator = Locator(grid)
+    lon, lat = locator.mesh(MESH_NODES)
+    margin = min(max(grid.shape), SURROUNDINGS_KM / grid.pixel_km)
+    return {"lon": _numbers(lon, 4), "lat": _numbers(lat, 4), "margin": margin, **coasts(locator, margin)}
 
 
 def _places(series: Series) -> list[dict[str, Any]]:

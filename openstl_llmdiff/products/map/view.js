@@ -5,7 +5,7 @@ const ZOOM_STEP = 1.5;
 const PAN_STEP = 60; // In screen pixels, like the lengths below.
 const CLICK_SLACK = 6;
 const MARKER_REACH = 14;
-const INK = "#1c2733";
+const [INK, LAND, WATER] = ["#1c2733", "#fffefb", "#eaedef"];
 
 class View {
   /** `onPoint` gets the [column, row] under the pointer, and `onPick` the place that is clicked. */
@@ -57,7 +57,7 @@ class View {
   }
 
   moveTo([column, row]) {
-    this.centre = [Math.min(Math.max(column, 0), grid.width), Math.min(Math.max(row, 0), grid.height)];
+    this.centre = [clamp(column, 0.5, grid.width - 0.5), clamp(row, 0.5, grid.height - 0.5)];
     this.showsAll = false;
     this.draw();
   }
@@ -69,7 +69,8 @@ class View {
   /** Zoom so that what lies under the screen point stays there. */
   zoomBy(factor, [x, y] = [this.width / 2, this.height / 2]) {
     const anchor = this.toGrid([x, y]);
-    this.zoom = Math.max(Math.min(this.zoom * factor, CLOSEST_ZOOM), this.fittingZoom);
+    const closest = Math.max(CLOSEST_ZOOM, 4 * this.fittingZoom);
+    this.zoom = clamp(this.zoom * factor, this.fittingZoom, closest);
     const [movedX, movedY] = this.toScreen(anchor);
     this.pan(x - movedX, y - movedY);
   }
@@ -92,12 +93,18 @@ class View {
     context.reset();
     context.save();
     context.setTransform(this.gridTransform);
-    context.rect(0, 0, grid.width, grid.height);
-    context.clip();
-    const fills = [[this.paths.land, "#fffefb"], [this.paths.lakes, "#e6eaed"]];
-    context.fillStyle = geography ? "#e6eaed" : "#fffefb";
-    context.fill();
-    for (const [path, colour] of fills) {
+    const margin = geography?.margin ?? 0;
+    const shown = new Path2D();
+    shown.rect(-margin, -margin, grid.width + 2 * margin, grid.height + 2 * margin);
+    context.clip(shown);
+    const beyondGrid = new Path2D(shown);
+    if (this.field) beyondGrid.rect(0, 0, grid.width, grid.height);
+    for (const [path, colour] of [
+      [shown, geography ? WATER : LAND],
+      [this.paths.land, LAND],
+      [this.paths.lakes, WATER],
+      [beyondGrid, `rgb(${NO_COVERAGE_COLOUR.slice(0, 3)}, ${NO_COVERAGE_COLOUR[3] / 255})`],
+    ]) {
       context.fillStyle = colour;
       context.fill(path, "evenodd");
     }
@@ -259,6 +266,10 @@ class View {
     action();
     this.onPoint(this.centre);
   }
+}
+
+function clamp(value, low, high) {
+  return Math.min(Math.max(value, low), high);
 }
 
 function isOnGrid([column, row]) {
