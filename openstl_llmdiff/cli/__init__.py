@@ -11,6 +11,7 @@ from openstl_llmdiff.core.version import __version__
 # The summaries stand here so that `llmdiff --help` imports no command.
 _COMMANDS = {
     "predict": "forecast from the latest radar frames",
+    "hindcast": "score a model on a radar archive, beside persistence and STEPS",
     "train": "train a config",
     "test": "score a config's model on a split of its data",
     "report": "compare results in tables and figures",

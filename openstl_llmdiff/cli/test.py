@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
     """Carry out the command."""
     from mmengine.dist import is_main_process
 
+    from openstl_llmdiff.core.distributed import process_group
     from openstl_llmdiff.engine import Test
-    from openstl_llmdiff.engine.distributed import process_group
     from openstl_llmdiff.engine.testing import replaying
     from openstl_llmdiff.evaluation.figure import check_figure_path
     from openstl_llmdiff.evaluation.results import check_result_path, details_path

@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Carry out the command."""
+    from openstl_llmdiff.core.distributed import process_group
     from openstl_llmdiff.engine import train
-    from openstl_llmdiff.engine.distributed import process_group
 
     config = config_from(args)
     with process_group():

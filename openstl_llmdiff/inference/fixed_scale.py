@@ -32,7 +32,7 @@ def on_model_grid(observation: Observation, method: Method, horizon: float) -> O
         frames = block_means(observation.frames, factor)
         observation = replace(observation, frames=frames, grid=observation.grid.coarsened(factor), codes=None)
     warnings = [*observation.warnings, *range_warnings(method.shape, steps_to(horizon, method.scale.minutes))]
-    if observation.codes is None and (capped := np.count_nonzero(observation.frames > HIGHEST_INPUT)):
+    if observation.codes is None and (capped := int((observation.frames > HIGHEST_INPUT).sum())):
         warnings.append(f"The input has {counted(capped, 'value')} held at the top of the model's scale.")
     return replace(observation, warnings=tuple(warnings))
 

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.checkpoints.loading import load_method
 from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.devices import unusable_gpu
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError, DataError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.seeds import derive_seed
+from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.inference import arrays
@@ -39,12 +41,20 @@ class Nowcaster:
         method: The trained `torch.nn.Module`.
         name: What outputs call the model.
         sha256: The hash of its checkpoint.
+        trained_on: That checkpoint's record of its data.
     """
 
-    def __init__(self, method: BaseMethod, name: str | None = None, sha256: str = "") -> None:
+    def __init__(
+        self,
+        method: BaseMethod,
+        name: str | None = None,
+        sha256: str = "",
+        trained_on: Settings | None = None,
+    ) -> None:
         self.method = method
         self.name = name or type(method).__name__
         self.sha256 = sha256
+        self.trained_on = trained_on or {}
 
     def __repr__(self) -> str:
         return f"Nowcaster({self.name}: {self.method.describe()})"
@@ -303,5 +313,7 @@ def load(
     Raises:
         CheckpointError: If the file cannot be read, or holds no usable model.
     """
+    if device is None and (gpu_fault := unusable_gpu()):
+        print_log(f"{gpu_fault}.", "current", logging.WARNING)
     method, file = load_method(path, device, attention, llama)
-    return Nowcaster(method, file.name, file.sha256)
+    return Nowcaster(method, file.name, file.sha256, file.trained_on)

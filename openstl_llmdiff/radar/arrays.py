@@ -47,8 +47,8 @@ def from_xarray(data: Any, reading: Reading | None = None) -> Radar:
 def from_array(
     values: Any,
     units: str | Units,
-    minutes: float,
-    pixel_km: float,
+    minutes: float | None,
+    pixel_km: float | None,
     issue_time: np.datetime64 | None = None,
 ) -> Radar:
     """The frames of a plain array.

@@ -7,9 +7,9 @@ from signal import SIGKILL, SIGTERM
 import pytest
 import torch
 
+from openstl_llmdiff.core.distributed import slurm_variables
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config
-from openstl_llmdiff.engine.distributed import slurm_variables
 
 STEP = {
     "SLURM_JOB_ID": "4242",

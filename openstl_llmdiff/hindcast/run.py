@@ -1,0 +1,196 @@
+"""A whole hindcast: from a model and an archive to scores and a verdict."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from tqdm import tqdm
+
+from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.distributed import process_group
+from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.files import prepare_output, refuse_foreign, writing
+from openstl_llmdiff.core.text import counted
+from openstl_llmdiff.core.version import __version__
+from openstl_llmdiff.evaluation.composite import DEFAULT_THRESHOLDS, summarise
+from openstl_llmdiff.hindcast.journal import Journal
+from openstl_llmdiff.hindcast.replay import Case, Replay
+from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES, Schedule
+from openstl_llmdiff.hindcast.verdict import compare, verdict
+from openstl_llmdiff.inference import Nowcaster, load
+from openstl_llmdiff.methods.pysteps import import_pysteps
+from openstl_llmdiff.radar.arrays import from_xarray, is_xarray
+from openstl_llmdiff.radar.frames import Radar
+from openstl_llmdiff.radar.opening import open_archive
+from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.times import after, parse_time
+
+KIND = "hindcast"
+# A process with the dry cases may wait long for one with the wet. PyTorch would give up after 30 minutes.
+LONGEST_WAIT = timedelta(days=7)
+
+
+def hindcast(
+    model: Nowcaster | str | Path,
+    inputs: Any,
+    out: str | Path | None = None,
+    *,
+    baseline: str | None = None,
+    every: float = 60,
+    start: str | None = None,
+    until: str | None = None,
+    members: int | None = None,
+    horizon: float | None = None,
+    seed: int = 0,
+    thresholds: Sequence[float] = DEFAULT_THRESHOLDS,
+    reading: Reading | None = None,
+) -> dict[str, Any]:
+    """Replay an archive through a model, and score it on whole composites beside persistence and STEPS.
+
+    Under `torchrun` or `srun`, the processes share the issue times, and each returns the whole result.
+
+    Args:
+        model: What `ol.load` gave, or what it takes.
+        inputs: A file, folder or glob pattern, a list of them, or an xarray of radar.
+        out: A JSON file for the result. With it, a run that was killed goes on where it stopped.
+        baseline: "steps" to score pysteps STEPS too.
+        every: The minutes between issue times.
+        start: The earliest issue time, in ISO 8601.
+        until: The latest issue time.
+        members: The size of each ensemble, by default the model's own.
+        horizon: In minutes, by default the model's own.
+        seed: Of the model's noise.
+        thresholds: For CSI and FSS, in mm/h.
+        reading: What the files do not say themselves.
+
+    Returns:
+        What `out` holds: the number of `cases`, mean scores under `forecast`, `persistence` and `steps`, the
+        `verdict`, and more that docs/hindcast.md lists.
+
+    Raises:
+        InputError: If an argument or the archive cannot be used, or no case can be scored.
+    """
+    first = None if start is None else parse_time(start, "--from")
+    last = None if until is None else parse_time(until, "--until")
+    schedule = Schedule(every, first, last)
+    if baseline is not None:
+        require_choice("--baseline", baseline, ["steps"])
+        import_pysteps()
+    out = None if out is None else Path(out).expanduser()
+    prepare_output(out, ".json")
+    refuse_foreign(out, lambda path: json.loads(path.read_bytes())["kind"] == KIND)
+
+    with process_group():
+        model = model if isinstance(model, Nowcaster) else load(model)
+        radar = _open(inputs, reading or Reading(), model)
+        replay = Replay(model, radar, members, horizon, seed, thresholds, with_steps=baseline is not None)
+        times = schedule.issue_times(radar.times, replay.step, model.needs.history, replay.lead_minutes[-1])
+        # Without a checkpoint's hash, nothing would tell an earlier run's weights from these.
+        journal = Journal(out.with_suffix(".cases"), replay) if out and model.sha256 else None
+        cases = _score_on_all_ranks(journal.score if journal else replay.score, times)
+        result = _result(replay, schedule, cases)
+        if out and is_first_rank():
+            with writing(out) as draft:
+                draft.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n")
+        if dist.is_initialized():
+            dist.barrier()
+        if journal:
+            journal.remove()
+    return result
+
+
+def is_first_rank() -> bool:
+    """Whether this process is alone, or the first of its job."""
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def _open(inputs: Any, reading: Reading, model: Nowcaster) -> Radar:
+    if is_xarray(inputs):
+        return from_xarray(inputs, reading)
+    return open_archive(inputs, reading, model.scale)
+
+
+def _score_on_all_ranks(score: Callable[[np.datetime64], Case], times: Sequence[np.datetime64]) -> list[Case]:
+    """Each rank scores its share of `times`, and gets all cases in their order."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    patient_group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT) if ranks > 1 else None
+    progress = tqdm(times[rank::ranks], unit="case", disable=None if rank == 0 else True, leave=False)
+    shares = [[score(time) for time in progress]] * ranks
+    if ranks > 1:
+        dist.all_gather_object(shares, shares[rank], group=patient_group)
+    return sorted((case for share in shares for case in share), key=lambda case: case["time"])
+
+
+def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[str, Any]:
+    outcomes = Counter(case["outcome"] for case in cases)
+    scored = [case for case in cases if case["outcome"] == "scored"]
+    dropped = [case for case in cases if "reason" in case]
+    if not scored:
+        raise DataError(f"{replay.radar.name} has no case to score: {_why_none(replay, cases, dropped)}")
+
+    warnings = [f"Left out: {fault}." for fault in replay.radar.skipped]
+    for case in cases:
+        if case["outcome"] == "failed":
+            warnings.append(f"The case of {case['time']} is dropped for all, as {case['reason']}.")
+    warnings += _training_warnings(replay, scored)
+    summaries = {
+        name: summarise([case[name] for case in scored], replay.thresholds) for name in replay.forecasters
+    }
+    scores = {name: summary.pop("scores") for name, summary in summaries.items()}
+    comparison = compare(scored, rival=replay.forecasters[-1])
+    gaps = schedule.count_gaps(replay.radar.times, replay.step)
+    return {
+        "kind": KIND,
+        "version": __version__,
+        "model": replay.model.name,
+        "settings": replay.settings | {"every": float(schedule.every)},
+        "cases": len(scored),
+        **scores,
+        "verdict": verdict(replay.model.name, comparison),
+        "comparison": comparison,
+        "warnings": warnings,
+        "skipped": {name: outcomes[name] for name in ("dry", "faulty", "failed")} | {"gaps": gaps},
+        "dropped": dropped,
+        "details": summaries,
+        "by_case": scored,
+    }
+
+
+def _why_none(replay: Replay, cases: Sequence[Case], dropped: Sequence[Case]) -> str:
+    if dropped:
+        return f"at {dropped[0]['time']}, {dropped[0]['reason']}"
+    if cases:
+        return f"it is dry at all {counted(len(cases), 'issue time')}; give a period with rain."
+    history = max(replay.model.needs.history, LEAD_IN_MINUTES)
+    return (
+        f"an issue time needs a frame every {replay.step:g} minutes from {history:g} before it to "
+        f"{replay.lead_minutes[-1]:g} after it; give a longer period, or a shorter --horizon."
+    )
+
+
+def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
+    """A sentence if any case lies in a period on which the weights were trained or chosen."""
+    issued = np.array([case["time"] for case in cases], dtype="datetime64[s]")
+    ended = after(issued, np.array(replay.lead_minutes[-1]))
+    is_known = np.zeros(len(cases), dtype=bool)
+    for first, last in _periods(replay.model.trained_on):
+        is_known |= (issued <= np.datetime64(last)) & (ended >= np.datetime64(first))
+    if not is_known.any():
+        return []
+    return [
+        f"{replay.model.name} was trained on the period of {is_known.sum()} of these {len(cases)} cases, so "
+        "the scores may flatter it; choose other days with --from and --until."
+    ]
+
+
+def _periods(trained_on: Mapping[str, Any]) -> Iterator[Sequence[str]]:
+    for training in trained_on, *trained_on.get("earlier", []):
+        for split in "train", "val":
+            record = training.get(split) or {}
+            yield from filter(None, record.get("periods") or [record.get("period")])
