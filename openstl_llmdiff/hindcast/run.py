@@ -29,6 +29,7 @@ from openstl_llmdiff.radar.arrays import from_xarray, is_xarray
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.screening import as_warning
 from openstl_llmdiff.radar.times import after, parse_time
 
 KIND = "hindcast"
@@ -134,7 +135,7 @@ def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[s
     if not scored:
         raise DataError(f"{replay.radar.name} has no case to score: {_why_none(replay, cases, dropped)}")
 
-    warnings = [f"Left out: {fault}." for fault in replay.radar.skipped]
+    warnings = [as_warning(fault) for fault in replay.radar.skipped]
     for case in cases:
         if case["outcome"] == "failed":
             warnings.append(f"The case of {case['time']} is dropped for all, as {case['reason']}.")

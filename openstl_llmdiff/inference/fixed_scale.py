@@ -71,7 +71,7 @@ def _interpolated(
         while reached < step:
             earlier, later, reached = later.members, next(leads), reached + 1
         assert later.motion is not None
-        flow = later.motion.cpu()[None] / unit_speed
+        flow = later.motion[None] / unit_speed
         remaining = reached - step
         # Both neighbours are moved to where the air is at this time. A plain blend would halve each peak.
         forwards = _moved(earlier, (1 - remaining) * flow)

@@ -13,7 +13,7 @@ from mmengine.logging import print_log
 from numpy.typing import NDArray
 
 from openstl_llmdiff.checkpoints.loading import load_method
-from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.devices import unusable_gpu
 from openstl_llmdiff.core.errors import CheckpointError, ConfigError, DataError
 from openstl_llmdiff.core.needs import InputNeeds
@@ -25,7 +25,7 @@ from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.inference import arrays
 from openstl_llmdiff.inference.fixed_scale import HIGHEST_FORECAST, on_model_grid, steps_to, stream_tiled
 from openstl_llmdiff.inference.memory import room_for
-from openstl_llmdiff.methods.base import PRECISIONS, BaseMethod, Lead, Method
+from openstl_llmdiff.methods.base import BaseMethod, Lead, Method
 from openstl_llmdiff.methods.horizon import as_codes
 from openstl_llmdiff.products.forecast import Forecast, LeadTime, Provenance
 from openstl_llmdiff.radar.arrays import from_xarray, is_xarray
@@ -81,7 +81,6 @@ class Nowcaster:
 
     @precision.setter
     def precision(self, precision: str) -> None:
-        require_choice("precision", precision, PRECISIONS)
         self.method.precision = precision
 
     def forecast(
@@ -272,20 +271,23 @@ class Nowcaster:
         # Each issue time gets noise of its own, so that one run's luck does not repeat in the next.
         if observation.issue_time is not None:
             seed = derive_seed(seed, show(observation.issue_time))
-        frames = torch.from_numpy(observation.frames).to(method.device)
+        frames = torch.from_numpy(observation.frames).to(method.device, non_blocking=True)
         ages, pixel_km = observation.ages.tolist(), observation.grid.sides
         yield from method.stream(frames, ages, pixel_km, list(lead_minutes), members, seed)
 
     def _finished(self, lead: Lead, blanks: torch.Tensor | None) -> LeadTime:
         """A method's lead time as NumPy, in the same memory if that is the CPU's."""
-        # A probability of 0 would come of NaN. One member is enough to show a broken model.
-        if not lead.members[0].sum().isfinite():
+        # Copies from a GPU keep their order, so waiting for the members waits for these two as well.
+        members_follow = not lead.members.is_cpu
+        unseen = lead.unseen.to("cpu", non_blocking=members_follow)
+        motion = None if lead.motion is None else lead.motion.to("cpu", non_blocking=members_follow)
+        members = lead.members.cpu().contiguous()
+        # NaN would give probabilities of 0. One member is enough to show a broken model.
+        if not members[0].sum().isfinite():
             raise CheckpointError(f"{self.name} forecasts values that are not finite; use other weights.")
-        members = lead.members.float().cpu().contiguous()
         if blanks is not None:
             members.add_(blanks)
-        motion = None if lead.motion is None else lead.motion.float().cpu().numpy()
-        return LeadTime(members.numpy(), lead.unseen.cpu().numpy(), motion)
+        return LeadTime(members.numpy(), unseen.numpy(), None if motion is None else motion.numpy())
 
 
 def log_input(forecast: Forecast) -> None:

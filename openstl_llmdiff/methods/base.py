@@ -1,22 +1,18 @@
-"""What every method gives to training and to forecasting, and the tiled kind that most methods are."""
-
-from __future__ import annotations
+"""The classes that a method builds on: above all the tiled kind, which most methods are."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from mmengine.logging import print_log
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from llmdiff_kernels import BACKENDS, resolve_backend
-from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.needs import InputNeeds
@@ -32,214 +28,14 @@ from openstl_llmdiff.methods.horizon import (
     roll_out,
     to_linear,
 )
+from openstl_llmdiff.methods.interface import BaseMethod, Batch, Lead
 from openstl_llmdiff.methods.sampling import Sampling
-from openstl_llmdiff.models import set_backend
 from openstl_llmdiff.radar.conversion import observed_codes
 
-if TYPE_CHECKING:
-    from mmengine.optim import OptimWrapper
+__all__ = ["BaseMethod", "Lead", "Method", "Untrained", "masked_mse"]
 
-PRECISIONS = ("auto", "bf16", "fp32")
 # The networks of smaller tiles are too narrow for a CPU's bf16 products to outweigh the casts.
 LEAST_BF16_PIXELS = 128 * 128
-
-Batch = Mapping[str, Any]
-
-
-class Lead(NamedTuple):
-    """The forecast for one lead time, on the grid of the observed frames.
-
-    Attributes:
-        members: (M, H, W) float32 in mm/h, or kg/m² for VIL. The receiver may overwrite it.
-        unseen: (H, W), true where the air comes from ground that the newest frame did not cover.
-        motion: (2, h, w) in km/min towards the east and the south, on any grid of the same area.
-    """
-
-    members: Tensor
-    unseen: Tensor
-    motion: Tensor | None = None
-
-
-class BaseMethod(nn.Module, ABC):
-    """A way to forecast: mmengine's loops train it through `forward`, and a `Nowcaster` runs its `stream`.
-
-    It has the steps of mmengine's `BaseModel` without being one, as importing that loads transformers.
-
-    Args:
-        attention: The backend of cuboid attention and the other kernels.
-        precision: "bf16", "fp32", or "auto" for the faster of them on the device.
-    """
-
-    stochastic = False
-    """Whether members differ, so that an ensemble is worth drawing."""
-    fields: tuple[str, ...] = ("forecast",)
-    """The forecasts that `forward` returns for metrics to score."""
-    _on_device: Tensor
-    _precision: str
-
-    def __init__(self, attention: str = "auto", precision: str = "auto") -> None:
-        super().__init__()
-        require_choice("model.attention", attention, BACKENDS)
-        self.attention = attention
-        self.precision = precision
-        # It moves with the module, so that a method without weights knows its device too.
-        self.register_buffer("_on_device", torch.zeros(()), persistent=False)
-
-    @abstractmethod
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        """Take what `data_preprocessor` gives, and a `mode`.
-
-        Returns:
-            For the mode "loss", `{"loss": scalar}`. For "predict", each sample's fields for the metrics.
-        """
-
-    @abstractmethod
-    def stream(
-        self,
-        frames: Tensor,
-        ages: Sequence[float],
-        pixel_km: tuple[float, float],
-        lead_minutes: Sequence[float],
-        members: int,
-        seed: int,
-    ) -> Iterator[Lead]:
-        """Forecast one lead time after another.
-
-        Args:
-            frames: (T, H, W) float32 on this method's device, in mm/h or kg/m², with north up and NaN for
-                missing. They meet the method's `needs`.
-            ages: The minutes from each frame to the issue time, oldest first.
-            pixel_km: The height and the width of a pixel.
-            lead_minutes: The lead times, ascending.
-            members: The size of the ensemble.
-            seed: Fixes all noise.
-        """
-
-    @property
-    @abstractmethod
-    def needs(self) -> InputNeeds:
-        """Which radar the method takes, and how far it forecasts."""
-
-    @property
-    def members(self) -> int:
-        """The size of the ensemble, unless the user asks for another."""
-        return 20 if self.stochastic else 1
-
-    def constants(self) -> dict[str, Any]:
-        """The constructor's arguments with all defaults written out, which a checkpoint stores."""
-        return {}
-
-    def check_dataset(self, dataset: object) -> None:
-        """Raise `ConfigError` for a dataset that this method must not be trained or scored on."""
-
-    @property
-    def device(self) -> torch.device:
-        """Where the method computes."""
-        return self._on_device.device
-
-    @property
-    def precision(self) -> str:
-        """One of `PRECISIONS`, which also holds for any method within this one.
-
-        Setting "fp32" turns off cuDNN's TF32, which rounds a convolution's operands to 10 bits. That holds
-        for the whole process, as the backward pass runs outside any context that a method could open.
-        """
-        return self._precision
-
-    @precision.setter
-    def precision(self, precision: str) -> None:
-        require_choice("model.precision", precision, PRECISIONS)
-        for method in self.modules():
-            if isinstance(method, BaseMethod):
-                method._precision = precision
-        if precision == "fp32":
-            torch.backends.cudnn.allow_tf32 = False
-
-    @property
-    def in_bf16(self) -> bool:
-        """Whether the networks run in bf16."""
-        if self.precision != "auto":
-            return self.precision == "bf16"
-        if self.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        has_instructions = self.device.type == "cpu" and torch.cpu.get_capabilities().get(
-            "avx512_bf16", False
-        )
-        return has_instructions and self.gains_from_cpu_bf16
-
-    @property
-    def gains_from_cpu_bf16(self) -> bool:
-        """Whether the networks are faster in bf16 on a CPU that has instructions for it."""
-        return False
-
-    def autocast(self) -> torch.autocast:
-        """The context in which to run the networks."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """The context in which to forecast: without dropout or gradients."""
-        was_training = self.training
-        if was_training:  # on a small grid, switching every layer would take a tenth of the time
-            self.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            if was_training:
-                self.train()
-
-    def _adopt(self, network: nn.Module) -> Any:
-        """Make a network's layers use this method's backend."""
-        set_backend(network, self.attention)
-        return network
-
-    def compile_networks(self) -> None:
-        """`torch.compile` each network in place, which leaves the names of its weights as they are."""
-        for name, module in self.named_modules():
-            if name.rpartition(".")[2] in ("network", "denoiser") or name == "denoiser.encoder":
-                module.compile()
-
-    def describe(self) -> str:
-        """One line for the log: the method, its size, and how it computes."""
-        with section("model.attention"):
-            backend = resolve_backend(self.attention, self.device)
-        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
-        return (
-            f"{type(self).__name__} with {trained:,} trainable parameters, on {self.device} "
-            f"in {'bf16' if self.in_bf16 else 'fp32'}; cuboid attention: {backend}"
-        )
-
-    def data_preprocessor(self, batch: Batch, training: bool = False) -> dict[str, Any]:
-        """A loader's batch -> the arguments of `forward`: its tensors on the device, and `id` as `ids`."""
-        arguments = {}
-        for name, value in batch.items():
-            # mmengine's default collation leaves the samples' tensors in a list.
-            if isinstance(value, list | tuple) and isinstance(value[0], Tensor):
-                value = torch.stack(value)
-            if isinstance(value, Tensor):
-                value = value.to(self.device, non_blocking=True)
-            arguments["ids" if name == "id" else name] = value
-        return arguments
-
-    def parse_losses(self, losses: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss to minimise, and the values to log. mmengine's distributed wrapper calls this."""
-        return losses["loss"], losses
-
-    def train_step(self, batch: Batch, optim_wrapper: OptimWrapper) -> dict[str, Tensor]:
-        """Update the weights on one batch, and return the values to log."""
-        with optim_wrapper.optim_context(self):
-            losses = self(**self.data_preprocessor(batch, training=True), mode="loss")
-        optim_wrapper.update_params(losses["loss"])
-        return losses
-
-    def val_step(self, batch: Batch) -> list[dict[str, Tensor]]:
-        """Each sample's fields for the validation metrics."""
-        return self.test_step(batch)
-
-    def test_step(self, batch: Batch) -> list[dict[str, Tensor]]:
-        """Each sample's fields for the test metrics."""
-        return self(**self.data_preprocessor(batch), mode="predict")
 
 
 class Method(BaseMethod):
@@ -352,7 +148,7 @@ class Method(BaseMethod):
         """
         members = self.members if members is None else members
         leads = self.shape.predicted if leads is None else leads
-        observed = fill_gaps(as_codes(frames).to(self.device))
+        observed = fill_gaps(as_codes(frames)).to(self.device, non_blocking=True)
         rounds = self._rounds(observed, leads, members, seed)
         for warning in range_warnings(self.shape, leads):
             print_log(warning, "current", logging.WARNING)
@@ -376,14 +172,16 @@ class Method(BaseMethod):
         self, codes: Tensor, pixel_km: tuple[float, float], leads: int, members: int, seed: int
     ) -> Iterator[Lead]:
         """`stream` for frames (T, H, W) that are codes: linear units cannot tell the dry codes apart."""
-        codes = codes.to(self.device)
-        observed = fill_gaps(codes)
+        observed = fill_gaps(codes).to(self.device, non_blocking=True)
+        covered = (codes[-1] != MISSING).to(self.device, non_blocking=True)
         flow = motion_of(observed)
-        motion = flow[0] * speed_of_one_pixel(pixel_km, self.scale.minutes).to(flow)
-        unseen = unseen_air(codes[-1] != MISSING, flow)
+        motion = flow[0].cpu() * speed_of_one_pixel(pixel_km, self.scale.minutes)
+        unseen_at_each_step = unseen_air(covered, flow)
         for forecast in self._rounds(observed, leads, members, seed):
             for at_lead in forecast.unbind(dim=1):
-                yield Lead(to_linear(at_lead, members), next(unseen), motion)
+                # This copy from a GPU is complete once that of the members is.
+                unseen = next(unseen_at_each_step).to("cpu", non_blocking=True)
+                yield Lead(to_linear(at_lead, members), unseen, motion)
 
 
 class Untrained(Method):

@@ -114,8 +114,8 @@ def gather_codes(rounds: Iterator[Tensor], members: int, leads: int) -> NDArray[
 def to_linear(forecast: Tensor, members: int) -> Tensor:
     """One lead time of `roll_out` (M, H, W) -> (members, H, W) in mm/h or kg/m², on the CPU."""
     linear = np.empty((members, *forecast.shape[-2:]), dtype=np.float32)
-    for member, field in enumerate(forecast):
-        linear[member] = VIL_CURVE.decode(to_codes(field).cpu().numpy())
+    for member, field in enumerate(forecast.cpu()):
+        linear[member] = VIL_CURVE.decode(to_codes(field).numpy())
     linear[len(forecast) :] = linear[0]
     return torch.from_numpy(linear)
 

@@ -64,16 +64,11 @@ class Conversion:
         values = frame._replace(units=self._units(frame)).linear(part)
         return block_means(values, self.factor)
 
-    def codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.floating]:
-        """(H, W) codes with 255 for missing, not rounded."""
-        if frame.units.coded and self.factor == 1:
-            return frame.read(part)
-        return observed_codes(self.linear(frame, part))
-
     def whole_codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.uint8]:
         """(H, W) codes with 255 for missing, as datasets give them. Stored codes stay as they are."""
-        codes = self.codes(frame, part)
-        return codes.astype(np.uint8) if frame.units.coded and self.factor == 1 else round_codes(codes)
+        if frame.units.coded and self.factor == 1:
+            return frame.read(part).astype(np.uint8)
+        return round_codes(observed_codes(self.linear(frame, part)))
 
     def _units(self, frame: Frame) -> Units:
         # A reflectivity model's codes stand for dBZ, whatever rain the local Z-R relation makes of them.
