@@ -158,7 +158,7 @@ def _llama_source(section: Settings, checkpoint: Settings, path: Path) -> str:
     return name
 
 
-def build_method(settings: Settings) -> Any:
+def build_method(settings: Settings) -> BaseMethod:
     """Build the untrained method of a config's `model` section.
 
     Raises:
@@ -170,7 +170,7 @@ def build_method(settings: Settings) -> Any:
     return method
 
 
-def weightless_method(settings: Settings) -> Any:
+def weightless_method(settings: Settings) -> BaseMethod | None:
     """The method of a config's `model` section if it has nothing to train, and otherwise None."""
     # A model with a LLaMA layer has weights, and building it to find that out could start a download.
     if any(llama_sections(settings)):

@@ -31,7 +31,7 @@ _PRIOR = {
     "correction_unit": 0.05,
     "lead_gain_scale": 20,
 }
-_SAMPLING = {"sampler": "dpm++", "steps": 20, "members": 10, "seed": 0, "chunk": 10}
+_SAMPLING = {"sampler": "dpm++", "steps": 20, "members": 10, "seed": 0, "chunk": 10, "guidance": 1.0}
 _LLMDIFF = {
     "diffusion": {
         "train_steps": 1000,
@@ -40,6 +40,8 @@ _LLMDIFF = {
         "linear_end": 0.02,
         "cosine_offset": 0.008,
         "cosine_cap": 0.999,
+        "condition_dropout": 0.0,
+        "null_condition": -1.0,
     },
     "sampling": _SAMPLING,
     "tile_overlap": 0.25,

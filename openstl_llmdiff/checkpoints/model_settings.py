@@ -13,6 +13,8 @@ from openstl_llmdiff.registry import MODELS, SCOPE
 
 # The settings of a method that do not change what its trained weights mean.
 _FREE_SETTINGS = ("attention", "precision", "sampling", "validation", "draws", "objective")
+# What further training can teach a model.
+_FREE_IN_FINE_TUNING = ("model.scale", "model.diffusion.condition_dropout")
 
 
 def is_our_type(name: object) -> bool:
@@ -106,7 +108,7 @@ def require_same_model(settings: Settings, checkpoint: Settings, path: Path, any
         settings: A config's `model` section.
         checkpoint: What was read from `path`.
         path: Names the file in the message.
-        any_scale: Whether the quantity, time step and pixel size may differ, as in fine-tuning.
+        any_scale: Whether the scale and the conditioning's dropout may differ, as in fine-tuning.
 
     Raises:
         CheckpointError: Names the first setting that differs.
@@ -138,6 +140,6 @@ def _overlaid(below: Settings, above: Settings) -> dict[str, Any]:
 def _require_equal(ours: Settings, theirs: Settings, path: Path, any_scale: bool) -> None:
     free = _free_keys(ours)
     if any_scale:
-        free.append("model.scale")
+        free.extend(_FREE_IN_FINE_TUNING)
     if difference := first_difference(ours, theirs, free, "model"):
         raise CheckpointError(f"{path} holds another model: {difference}.")

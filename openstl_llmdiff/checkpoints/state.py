@@ -65,17 +65,23 @@ def load_strictly(model: nn.Module, weights: Mapping[str, Any], path: Path) -> N
         CheckpointError: A weight is absent, unknown, of another shape, or not finite.
     """
     wanted = weights_of(model)
+    buffers = {_stored_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
     for name in {**wanted, **weights}:
         ours = _describe(wanted.get(name))
         theirs = _describe(weights.get(name))
         if ours != theirs or name not in wanted:
             raise CheckpointError(f"{path} holds another model: its {name} is {theirs}, and ours is {ours}.")
-        if isinstance(weights[name], Tensor) and not weights[name].isfinite().all():
+        if isinstance(weights[name], Tensor) and not _is_usable(weights[name], name in buffers):
             raise CheckpointError(
                 f"{path} holds weights that are not finite ({name}), so it can make no forecast: "
                 "use an earlier checkpoint, or train again."
             )
     set_weights(model, weights)
+
+
+def _is_usable(weight: Tensor, is_buffer: bool) -> bool:
+    # A buffer may be a mask, which holds infinities on purpose.
+    return not weight.isnan().any() if is_buffer else bool(weight.isfinite().all())
 
 
 def _describe(weight: object) -> str:

@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -176,6 +177,10 @@ class PystepsSTEPS(_Pysteps):
         with section("model.sampling"):
             self.sampling = Sampling(**sampling)
         self.options = dict(options or {})
+
+    def constants(self) -> dict[str, Any]:
+        """The task and the sampling."""
+        return super().constants() | {"sampling": asdict(self.sampling)}
 
     def _nowcast(self, codes: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
         try:

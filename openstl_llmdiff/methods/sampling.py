@@ -1,5 +1,6 @@
 """How an ensemble is drawn, and each member's own random numbers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class Sampling:
         members: The size of the ensemble.
         seed: Fixes all noise.
         chunk: The most members that go through the denoiser at once. It changes no result.
+        guidance: Classifier-free guidance (Ho and Salimans, 2022). A prediction lies this many times as far
+            from the unconditional one as the conditional one does, so 1 is no guidance.
     """
 
     sampler: str = "dpm++"
@@ -38,6 +41,7 @@ class Sampling:
     members: int = 10
     seed: int = 0
     chunk: int = 10
+    guidance: float = 1.0
 
     def __post_init__(self) -> None:
         require_choice("sampling.sampler", self.sampler, SOLVERS + FEW_STEP_SAMPLERS)
@@ -45,6 +49,8 @@ class Sampling:
         require_count("The number of members", self.members)
         require_count("The seed", self.seed, least=0)
         require_count("sampling.chunk", self.chunk)
+        if not isinstance(self.guidance, int | float) or not 0 <= self.guidance < math.inf:
+            raise ConfigError(f"sampling.guidance must be a number of at least 0, not {self.guidance!r}.")
         most = MOST_SOLVER_STEPS if self.sampler in SOLVERS else MOST_FEW_STEPS
         if self.steps > most:
             raise ConfigError(f"The {self.sampler} sampler takes at most {most} steps, not {self.steps}.")

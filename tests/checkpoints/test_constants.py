@@ -12,7 +12,7 @@ from mmengine.registry import MODELS
 from openstl_llmdiff.checkpoints.format import read_checkpoint, write_checkpoint
 from openstl_llmdiff.checkpoints.loading import build_method, load_method
 from openstl_llmdiff.checkpoints.model_settings import require_same_model, with_constants
-from openstl_llmdiff.checkpoints.state import load_weights
+from openstl_llmdiff.checkpoints.state import load_strictly, load_weights
 from openstl_llmdiff.core.errors import CheckpointError
 from openstl_llmdiff.methods import Deterministic
 from openstl_llmdiff.models import Stem
@@ -118,3 +118,19 @@ def test_a_config_far_larger_than_its_weights_is_refused_before_it_is_built(
     torch.save(content, path)
     with pytest.raises(CheckpointError, match="holds another model: its config describes far more"):
         load_method(path)
+
+
+def test_a_mask_of_infinities_is_not_taken_for_damage():
+    masked = torch.nn.Module()
+    masked.register_buffer("mask", torch.zeros(1))
+    load_strictly(masked, {"mask": torch.tensor([-torch.inf])}, Path("model.pth"))
+    assert masked.mask.isneginf().all()
+    with pytest.raises(CheckpointError, match=r"not finite \(mask\)"):
+        load_strictly(masked, {"mask": torch.tensor([torch.nan])}, Path("model.pth"))
+
+
+def test_a_model_without_tiles_keeps_its_constants(tmp_path):
+    settings = {"type": "RainNowcast"}
+    method = build_method(settings)
+    path = saved(tmp_path, settings, method)
+    assert read_checkpoint(path)["constants"] == load_method(path)[0].constants() == method.constants()

@@ -151,7 +151,7 @@ def test_every_tiled_config_builds_a_model_that_fits_its_data(name, tiny_llama):
     )
     assert sources == ({(wanted, 15)} if re.search("llmdiff|llama|archive/", name) else set())
     if "OpenSTL" in config["model"].get("network", {}).get("type", ""):
-        pytest.importorskip("openstl.models", reason="needs OpenSTL")
+        pytest.importorskip("openstl", reason="needs OpenSTL")
     with torch.device("cpu" if sources else "meta"):  # a LLaMA layer is read from its file
         shape = MODELS.build(config["model"]).shape
     for split in ("train", "val", "test"):

@@ -3,6 +3,7 @@
 import os
 import runpy
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -12,8 +13,10 @@ import torch
 
 from openstl_llmdiff.integrations.openstl import register
 
-api = pytest.importorskip("openstl.api", reason="needs OpenSTL")
-utils = pytest.importorskip("openstl.utils")
+# Only its absence is a reason to skip: an installation that lacks a requirement must fail.
+pytest.importorskip("openstl", reason="needs OpenSTL")
+api = import_module("openstl.api")
+utils = import_module("openstl.utils")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::(lightning|pytorch_lightning)")]
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "openstl"

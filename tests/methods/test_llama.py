@@ -1,9 +1,14 @@
+import errno
 import json
+import os
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -88,7 +93,7 @@ def hub(monkeypatch, tiny_llama, tmp_path):
     def download(repo, name):
         asked.append(name)
         if repo != "tiny/llama":
-            raise OSError("404")
+            raise RepositoryNotFoundError("404", response=mock.MagicMock())
         return tiny_llama / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -104,6 +109,39 @@ def test_a_hub_layer_is_fetched_once_and_a_damaged_copy_is_refused(hub, tmp_path
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(cached.read_bytes()[:-100] + bytes(100))
     with pytest.raises(CheckpointError, match="is damaged: delete it"):
+        read_llama_layer("tiny/llama", 3)
+
+
+FULL_DISK = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_the_cached_layer_has_the_permissions_of_any_new_file(hub, tmp_path):
+    read_llama_layer("tiny/llama", 3)
+    (cached,) = tmp_path.iterdir()
+    (tmp_path / "plain").touch()
+    assert cached.stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_a_full_cache_is_named_and_keeps_no_half_layer(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "write_bytes", mock.Mock(side_effect=FULL_DISK))
+    with pytest.raises(CheckpointError, match=r"cannot be cached in .*No space left"):
+        read_llama_layer("tiny/llama", 3)
+    assert list(tmp_path.glob("*.safetensors*")) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (FULL_DISK, "The disk is full"),
+        (RuntimeError(f"Data processing error: {FULL_DISK.strerror} (os error 28)"), "The disk is full"),
+        (RuntimeError("CAS service error"), r"download of config\.json of tiny/llama failed .*CAS service"),
+        (ConnectionResetError("reset by peer"), "download .* failed"),
+        (LocalEntryNotFoundError("offline"), "the hub cannot be reached"),
+    ],
+)
+def test_a_failed_download_is_not_blamed_on_the_name_or_the_files(hub, monkeypatch, error, message):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=error))
+    with pytest.raises(CheckpointError, match=message):
         read_llama_layer("tiny/llama", 3)
 
 

@@ -126,3 +126,44 @@ def test_bf16_trains_and_forecasts_close_to_fp32(make_model):
     loss.backward()
     assert loss.item() == pytest.approx(loss_of(exact, target).item(), rel=0.02)
     assert 0 < np.abs(rounded.forecast(codes(3, 16, 16)) - exact.forecast(codes(3, 16, 16))).mean() < 2
+
+
+def seen_by_the_denoiser(model):
+    calls = []
+    model.denoiser.register_forward_hook(lambda _module, args, output: calls.append((*args, output)))
+    return calls
+
+
+def test_condition_dropout_hides_stage_1_and_the_memory_together(make_model):
+    model = make_model(diffusion__condition_dropout=0.25, draws=100)
+    calls = seen_by_the_denoiser(model)
+    with torch.no_grad():
+        loss_of(model, codes(2, 2, 1, 16, 16))
+    ((_, condition, _, memory, _),) = calls
+    dropped = (condition == -1).flatten(1).all(1)
+    assert dropped.float().mean().item() == pytest.approx(0.25, abs=0.08)
+    assert condition[~dropped].min() >= 0
+    for level in memory:
+        assert torch.equal((level == 0).flatten(1).all(1), dropped)
+
+
+@torch.no_grad()
+def test_guidance_extrapolates_from_the_unconditional_prediction(make_model):
+    model = make_model(diffusion__condition_dropout=0.1, sampling__guidance=3, sampling__steps=1)
+    calls = seen_by_the_denoiser(model)
+    fields = model.predict(codes(1, 3, 1, 16, 16) / 255, ["a"], model.sampling)
+    (*_, conditional), (_, no_condition, _, no_memory, unconditional) = calls
+    assert (no_condition == -1).all()
+    assert not any(level.any() for level in no_memory)
+    # At pure noise, the clean residual is minus the velocity, in units of 0.25.
+    wanted = fields["stage1"][0] - 0.25 * (3 * conditional - 2 * unconditional)
+    torch.testing.assert_close(fields["forecast"][0], wanted.clamp(0, 1), rtol=0, atol=1e-3)
+
+
+def test_guidance_is_refused_for_a_model_that_has_always_seen_its_condition(make_model):
+    with pytest.raises(InputError, match=r"needs a model trained with diffusion\.condition_dropout"):
+        make_model(sampling__guidance=2)
+    model = make_model()
+    model.sampling = replace(model.sampling, guidance=2)
+    with pytest.raises(InputError, match="needs a model trained with"):
+        model.forecast(codes(3, 16, 16))

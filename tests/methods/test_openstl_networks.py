@@ -1,6 +1,7 @@
 """OpenSTL's networks in our methods. Most of these need the real OpenSTL, and skip without it."""
 
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ NETWORKS = RECURRENT | {"SimVP": {"width": 8, "hidden": 16}}
 
 
 def method_of(name, **shape):
-    pytest.importorskip("openstl.models", reason="needs OpenSTL")
+    pytest.importorskip("openstl", reason="needs OpenSTL")
     torch.manual_seed(0)
     scale = {"quantity": "vil", "minutes": 5, "pixel_km": 1}
     return Deterministic(SHAPE | shape, scale, {"type": f"OpenSTL{name}", **NETWORKS[name]})
@@ -37,7 +38,7 @@ def by_openstl(name, model, observed, target, forcing):
         return model.inference(observed, target, constraints)[0], model(
             observed, target, constraints, forcing
         )
-    utils = pytest.importorskip("openstl.utils")
+    utils = import_module("openstl.utils")
     patches = utils.reshape_patch(torch.cat([observed, target], dim=1).permute(0, 1, 3, 4, 2), 2)
     estimate, loss = model(patches, torch.full_like(patches[:, :2], forcing))
     return utils.reshape_patch_back(estimate, 2)[:, -3:].permute(0, 1, 4, 2, 3), loss

@@ -35,7 +35,7 @@ def arguments(name, storms, folder):
 @pytest.mark.parametrize("name", OURS | THEIRS)
 def test_a_config_trains_a_step_and_tests(name, storms, tmp_path):
     if name in THEIRS:
-        pytest.importorskip("openstl.models", reason="needs OpenSTL")
+        pytest.importorskip("openstl", reason="needs OpenSTL")
     main(["train", *arguments(name, storms, tmp_path)])
     moments = torch.load(tmp_path / "last.pth", weights_only=True)["training"]["optimiser"].values()
     assert any(state["exp_avg"].any() for state in moments)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.core.checks import require_choice, require_count
+from openstl_llmdiff.core.checks import require_choice, require_count, require_share
 from openstl_llmdiff.core.errors import ConfigError
 
 
@@ -27,6 +27,8 @@ class Diffusion:
         linear_end: Its last beta.
         cosine_offset: Keeps the cosine schedule's first betas away from 0.
         cosine_cap: Keeps its last beta away from 1.
+        condition_dropout: The share of training samples that hide their conditioning, which guidance needs.
+        null_condition: What the denoiser then sees for stage 1's forecast. No forecast has this value.
     """
 
     target: str
@@ -39,12 +41,15 @@ class Diffusion:
     linear_end: float = 0.02
     cosine_offset: float = 0.008
     cosine_cap: float = 0.999
+    condition_dropout: float = 0.0
+    null_condition: float = -1.0
 
     def __post_init__(self) -> None:
         require_choice("diffusion.target", self.target, ("residual", "field"))
         require_choice("diffusion.prediction", self.prediction, ("v", "epsilon", "distribution"))
         require_choice("diffusion.schedule", self.schedule, ("linear", "cosine"))
         require_count("diffusion.train_steps", self.train_steps)
+        require_share("diffusion.condition_dropout", self.condition_dropout)
         if not self.unit > 0:
             raise ConfigError(f"diffusion.unit must be positive, not {self.unit!r}.")
 

@@ -7,15 +7,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from llmdiff_kernels import is_real_gpu
 from openstl_llmdiff.core.checks import require_choice, require_count, require_share
+from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings, build, section
 from openstl_llmdiff.methods.base import Method, masked_mse
 from openstl_llmdiff.methods.llmdiff.diffusion import Diffusion
 from openstl_llmdiff.methods.llmdiff.ensemble import Memory, draw_in_chunks, memory_per_member, per_member
+from openstl_llmdiff.methods.llmdiff.replay import Replayer
 from openstl_llmdiff.methods.llmdiff.solvers import sample
 from openstl_llmdiff.methods.networks.builders import network_constants
 from openstl_llmdiff.methods.sampling import SOLVERS, MemberNoise, Sampling
 from openstl_llmdiff.methods.tiles import DEFAULT_OVERLAP, Tiles
+from openstl_llmdiff.models import Denoiser
 from openstl_llmdiff.registry import MODELS
 
 SHARED_WITH_STAGE1 = ("shape", "scale", "attention", "precision")
@@ -64,6 +68,7 @@ class LLMDiff(Method):
             self.sampling = Sampling(**(sampling or {}))
         require_choice("diffusion.prediction", self.diffusion.prediction, self.predictions)
         require_choice("sampling.sampler", self.sampling.sampler, self.samplers)
+        self._check_guidance(self.sampling)
         with section("model.validation"):
             self.validation = _validation_sampling(self.sampling, **(validation or {}))
 
@@ -73,10 +78,18 @@ class LLMDiff(Method):
         network = build(MODELS, denoiser, "model.denoiser", shape=shape, **self._denoiser_fields())
         self.denoiser = self._adopt(network)
         self._denoiser_constants = network_constants(denoiser)
+        self._replayer = Replayer()
 
     def _denoiser_fields(self) -> dict[str, int]:
         """How many fields the denoiser reads and writes, if not one. A user's own need not know of more."""
         return {}
+
+    def _check_guidance(self, sampling: Sampling) -> None:
+        if sampling.guidance != 1 and not self.diffusion.condition_dropout:
+            raise ConfigError(
+                f"sampling.guidance is {sampling.guidance}, which needs a model trained with "
+                "diffusion.condition_dropout: leave it at 1."
+            )
 
     def constants(self) -> dict[str, Any]:
         """The task, both stages' settings, the diffusion and the sampling."""
@@ -93,6 +106,8 @@ class LLMDiff(Method):
         """Switch the denoiser's mode. Stage 1 always runs without dropout."""
         super().train(mode)
         self.stage1.eval()
+        if mode:  # training needs the memory that the graphs hold
+            self._replayer.clear()
         return self
 
     def loss(self, observed: Tensor, target: Tensor, valid: Tensor) -> Tensor:
@@ -103,11 +118,16 @@ class LLMDiff(Method):
         noisy, wanted = self.diffusion.corrupt(self._for_each_draw(signal), steps)
         with self.autocast():
             memory = [self._for_each_draw(level) for level in self.denoiser.encode(observed)]
-            prediction = self.denoiser(noisy, self._for_each_draw(condition), steps, memory)
+            condition = self._for_each_draw(condition)
+            if self.diffusion.condition_dropout:
+                hidden = torch.rand(len(noisy), device=self.device) < self.diffusion.condition_dropout
+                condition, memory = self._hide_conditioning(condition, memory, hidden)
+            prediction = self.denoiser(noisy, condition, steps, memory)
         return masked_mse(prediction, wanted, self._for_each_draw(valid))
 
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
         """The members, and stage 1's forecast."""
+        self._check_guidance(sampling)
         conditions = self._condition(observed)
         tiles = Tiles(self.shape, observed, self.tile_overlap)
         memories = list(self._encode(tiles, observed))
@@ -119,7 +139,9 @@ class LLMDiff(Method):
             def denoise(noisy: Tensor, steps: Tensor) -> Tensor:
                 own_memories = (memory_per_member(memory, sample_index, len(ids)) for memory in memories)
                 batches = zip(tiles.cut(noisy, condition), own_memories, strict=True)
-                predictions = (self._denoise_tile(fields, memory, steps) for fields, memory in batches)
+                predictions = (
+                    self._guided(fields, steps, memory, sampling.guidance) for fields, memory in batches
+                )
                 return tiles.join(predictions, len(noisy))
 
             return sample(denoise, condition, noise, self.diffusion, sampling)
@@ -127,12 +149,38 @@ class LLMDiff(Method):
         members = draw_in_chunks(draw, conditions, ids, sampling, tiles)
         return {"forecast": members, "stage1": conditions[:, None]}
 
-    def _denoise_tile(self, fields: Sequence[Tensor], memory: Memory, steps: Tensor) -> Tensor:
-        """The prediction for a batch of tiles of the noisy signal and its conditioning."""
+    def _guided(self, fields: Sequence[Tensor], steps: Tensor, memory: Memory, guidance: float) -> Tensor:
+        """The prediction for a batch of tiles of the noisy signal and its condition."""
         noisy, condition = fields
         steps = steps.repeat(len(noisy) // len(steps))
+        conditional = self._denoise(noisy, condition, steps, memory)
+        if guidance == 1:
+            return conditional
+        everywhere = torch.ones_like(steps, dtype=torch.bool)
+        no_condition, no_memory = self._hide_conditioning(condition, memory, everywhere)
+        unconditional = self._denoise(noisy, no_condition, steps, no_memory)
+        return unconditional + guidance * (conditional - unconditional)
+
+    def _hide_conditioning(self, condition: Tensor, memory: Memory, hidden: Tensor) -> tuple[Tensor, Memory]:
+        """Blank stage 1's forecast and the encoder's memory in the rows (N,) that are `hidden`."""
+        rows = hidden.view(-1, 1, 1, 1, 1)
+        blank_condition = condition.masked_fill(rows, self.diffusion.null_condition)
+        return blank_condition, [level.masked_fill(rows, 0) for level in memory]
+
+    def _denoise(self, noisy: Tensor, condition: Tensor, steps: Tensor, memory: Memory) -> Tensor:
+        """One pass of the denoiser, as float32. While sampling on a GPU, it is replayed from a graph."""
+        inputs = noisy, condition, steps, *memory
+        is_sampling = not self.denoiser.training and not torch.is_grad_enabled()
+        # A user's own denoiser may do what a graph cannot record.
+        if not (is_sampling and isinstance(self.denoiser, Denoiser) and is_real_gpu(self.device)):
+            return self._denoise_eagerly(*inputs)
+        addresses = tuple(weight.data_ptr() for weight in self.denoiser.parameters())
+        state = addresses, self.precision, torch.is_inference_mode_enabled()
+        return self._replayer(self._denoise_eagerly, inputs, state)
+
+    def _denoise_eagerly(self, noisy: Tensor, condition: Tensor, steps: Tensor, *memory: Tensor) -> Tensor:
         with self.autocast():
-            return self.denoiser(noisy, condition, steps, memory).float()
+            return self.denoiser(noisy, condition, steps, list(memory)).float()
 
     def _condition(self, observed: Tensor) -> Tensor:
         """Stage 1's forecast, (B, T', C, H, W)."""

@@ -113,6 +113,12 @@ class FastLLMDiff(LLMDiff):
         amplitudes = self.perturbation.amplitude_count
         return {"condition_fields": condition_fields, "output_fields": gains + amplitudes}
 
+    def _check_guidance(self, sampling: Sampling) -> None:
+        if sampling.guidance != 1 or self.diffusion.condition_dropout:
+            raise ConfigError(
+                "FastLLMDiff has no sampling.guidance or diffusion.condition_dropout: leave them out."
+            )
+
     def constants(self) -> dict[str, Any]:
         """Those of `LLMDiff`, and all that turns the denoiser's output into members."""
         return super().constants() | {
@@ -139,6 +145,7 @@ class FastLLMDiff(LLMDiff):
 
     def predict(self, observed: Tensor, ids: Sequence[str], sampling: Sampling) -> dict[str, Tensor]:
         """The members, and stage 1's forecast."""
+        self._check_guidance(sampling)
         conditioning, departure_points = self._conditioning(observed)
         tiles = Tiles(self.shape, observed, self.tile_overlap)
         first_step, *later_steps = self.diffusion.timesteps(sampling.steps)
@@ -228,11 +235,10 @@ class FastLLMDiff(LLMDiff):
         features = self.prior.features(PriorFields(*prior_fields))
         scale = self.scaling.input_scale
         condition = torch.cat([scale * coarse_signal, scale * stage1, features], dim=2)
-        with self.autocast():
-            output = self.denoiser(noisy, condition, steps, memory)
+        output = self._denoise(noisy, condition, steps, memory)
 
         at_every_step, with_signal = self.gains()
-        output = output.float() + at_every_step + alpha * with_signal
+        output = output + at_every_step + alpha * with_signal
         inputs = torch.cat([noisy, condition], dim=2)
         gains, amplitudes = output.tensor_split([inputs.shape[2]], dim=2)
         first_guess = stage1 + self.diffusion.unit * coarse_signal

@@ -29,7 +29,13 @@ def cached_layer(source: str, index: int, fetch: Callable[[], LlamaLayer]) -> Ll
     """
     path = cache_folder() / f"{source.replace('/', '--')}--layer{index}.safetensors"
     if not path.exists():
-        _fill(path, fetch)
+        try:
+            _fill(path, fetch)
+        except OSError as error:
+            raise CheckpointError(
+                f"The LLaMA layer cannot be cached in {path.parent} ({error.strerror}): "
+                "make room, or set LLMDIFF_CACHE to another folder."
+            ) from error
     return _read(path, source, index)
 
 

@@ -1,6 +1,8 @@
 """Reads one decoder layer of a LLaMA checkpoint from a folder or from the Hugging Face hub."""
 
+import errno
 import json
+import os
 import pickle
 import re
 from collections.abc import Callable
@@ -60,13 +62,36 @@ def _download(source: str, name: str) -> Path | None:
         return Path(hf_hub_download(source, name))
     except RemoteEntryNotFoundError:
         return None
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's client passes on those of its HTTP library and its Rust extension
         if isinstance(error, LocalEntryNotFoundError) and name == "model.safetensors":
             return None  # offline, the hub cannot say that a model is sharded; its shards may be cached
-        raise CheckpointError(
-            f"The LLaMA source '{source}' is no folder here, and the hub did not serve its {name} "
-            f"({type(error).__name__}): check the name, the network and your access to the model."
-        ) from error
+        raise CheckpointError(_explain_download(error, source, name)) from error
+
+
+def _explain_download(error: Exception, source: str, name: str) -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+
+    kind = type(error).__name__
+    # By its text, since the Rust extension reports the system's error as a RuntimeError.
+    is_disk_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    if is_disk_full:
+        return (
+            f"The disk is full, so {name} of {source} cannot be downloaded to {HF_HUB_CACHE}: "
+            "make room, or set HF_HOME to another disk."
+        )
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return (
+            f"The LLaMA source '{source}' is no folder here, and the hub did not serve its {name} ({kind}): "
+            "check the name, and your access to the model."
+        )
+    if isinstance(error, LocalEntryNotFoundError):
+        return (
+            f"The LLaMA source '{source}' is no folder here, and the hub cannot be reached for its {name}: "
+            "check the network and HF_HUB_OFFLINE, or name a folder."
+        )
+    detail = str(error).partition("\n")[0]
+    return f"The download of {name} of {source} failed ({kind}: {detail}): try again."
 
 
 def _extract(source: str, layer: int, find_file: FindFile) -> LlamaLayer:
