@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -26,7 +26,7 @@ def untrained(config: str, device: torch.device, **changes: Any) -> Method:
         for llama in llama_sections(settings):
             _write_llama(Path(folder), dict(zip(_SIZES, LLAMA_SIZES[llama["source"]], strict=True)))
             llama.update(source=folder, layer=0)
-        return build_method(settings).to(device).eval()
+        return cast(Method, build_method(settings)).to(device).eval()
 
 
 def _write_llama(folder: Path, sizes: dict[str, int]) -> None:

@@ -154,6 +154,8 @@ class Test:
         }
         if isinstance(self.model, LLMDiff):
             record |= {"sampler": sampling.sampler, "steps": sampling.steps}
+            if sampling.guidance != 1:
+                record["guidance"] = sampling.guidance
         metrics = self.runner.test_evaluator.metrics
         if thresholds := {value for m in metrics if isinstance(m, ThresholdMetric) for value in m.codes}:
             record |= {"thresholds": sorted(thresholds), "threshold_units": self.model.scale.units}
