@@ -1,6 +1,9 @@
 PYTHON ?= python3
 # The release that the tests run on. Any from 2.11 to 2.14 works: make test TORCH=torch==2.14.1
 TORCH ?= torch==2.13.0
+# The Triton that this torch brings on a GPU. Its CPU build names none, and would get the newest.
+TRITON_VERSION := $(if $(findstring ==2.11,$(TORCH)),3.6,$(if $(findstring ==2.14,$(TORCH)),3.8,3.7))
+TRITON ?= triton==$(TRITON_VERSION).*; sys_platform == 'linux'
 BIN := .venv/bin
 
 .PHONY: demo test test-slow test-browser test-wheel lint gpu-check
@@ -36,6 +39,6 @@ gpu-check: .venv/installed-dev
 
 # The reference Earthformer is the tests' oracle. Its model files need only torch and einops.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint,pysteps]"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)" --editable ".[test,lint,pysteps]"
 	$(BIN)/pip install --quiet --no-deps earthformer==0.2.1
 	touch $@

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmdiff_kernels import Cuboids
+from llmdiff_kernels import Cuboids, self_check
 from openstl_llmdiff.benchmarks import norms
 from openstl_llmdiff.benchmarks.a100 import operators, pretend_a100
 from openstl_llmdiff.benchmarks.attention_cases import Case, Standalone, config_networks, run_on_empty_frames
@@ -53,6 +53,12 @@ def configs(*patterns):
                 run_on_empty_frames(network.eval(), shape)
             result = run_on_empty_frames(network.train(), shape)
         result.sum().backward()
+
+
+def self_check_cases():
+    for shapes, kernel, _ in self_check._cases(torch.bfloat16).values():
+        inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+        self_check._output_and_gradients(kernel, inputs)
 
 
 def largest_tiles():

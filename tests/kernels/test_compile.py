@@ -62,5 +62,11 @@ def test_every_shipped_specialisation_compiles_to_good_code(architecture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
+def test_the_self_check_compiles_and_covers_every_kernel(architecture):
+    assert {report["kernel"] for report in compiled(architecture, "self_check_cases")} == KERNELS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
 def test_the_largest_tiles_fit_in_shared_memory(architecture):
     assert max(report["shared"] for report in compiled(architecture, "largest_tiles")) <= SHARED_MEMORY

@@ -46,7 +46,7 @@ def random_stream(seed: tl.tensor, matrix: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def kept(stream: tl.tensor, row: tl.tensor, column: tl.tensor, RATE: tl.constexpr) -> tl.tensor:
+def kept(stream: tl.tensor, row: tl.tensor, column: tl.tensor, DROP_BELOW: tl.constexpr) -> tl.tensor:
     """The mask (rows, columns) for these rows and columns of a matrix, whatever the tiling.
 
     Philox would take about 60 instructions an element, more than the rest of a kernel. So rows and columns
@@ -56,7 +56,7 @@ def kept(stream: tl.tensor, row: tl.tensor, column: tl.tensor, RATE: tl.constexp
     column_bits = _mix(column.to(tl.uint32) ^ stream[1])
     bits = tl.mul(row_bits[:, None] ^ column_bits[None, :], _FIRST_MULTIPLIER, sanitize_overflow=False)
     bits = tl.mul(bits ^ (bits >> 16), _SECOND_MULTIPLIER, sanitize_overflow=False)
-    return bits >= RATE.drop_below
+    return bits >= DROP_BELOW
 
 
 @triton.jit
@@ -66,5 +66,5 @@ def drop(
     """Dropout on a tile (rows, columns) of a kernel's only matrix. Without a seed, nothing is dropped."""
     if seed is not None:
         stream = random_stream(seed, tl.full([], 0, tl.uint32))
-        values = tl.where(kept(stream, row, column, RATE), values * RATE.keep_scale, 0.0)
+        values = tl.where(kept(stream, row, column, RATE.drop_below), values * RATE.keep_scale, 0.0)
     return values

@@ -35,7 +35,7 @@ def _weight_gradient(
     """The weights' gradient dp, and the factor that dropout put on each weight."""
     factor = 1.0
     if P.dropout.drop_below > 0:
-        factor = tl.where(kept(stream, query, key_slot, P.dropout), P.dropout.keep_scale, 0.0)
+        factor = tl.where(kept(stream, query, key_slot, P.dropout.drop_below), P.dropout.keep_scale, 0.0)
     return product(d_out, tl.trans(values)) * factor, factor
 
 

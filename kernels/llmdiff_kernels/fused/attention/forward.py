@@ -77,14 +77,14 @@ def cuboid_forward(
             row_sum += tl.sum(weights, 1)
             if seed is not None:
                 key_slot = rows_of(key_block, KEYS)[1]
-                weights = tl.where(kept(stream, query, key_slot, P.dropout), weights, 0.0)
+                weights = tl.where(kept(stream, query, key_slot, P.dropout.drop_below), weights, 0.0)
             result += product(weights.to(v_tile.dtype), v_tile)
 
         if P.global_keys > 0:
             global_weights = tl.exp2(global_tile - row_max[:, None])
             row_sum += tl.sum(global_weights, 1)
             if seed is not None:
-                global_kept = kept(stream, query, KEYS.slots + global_key, P.dropout)
+                global_kept = kept(stream, query, KEYS.slots + global_key, P.dropout.drop_below)
                 global_weights = tl.where(global_kept, global_weights, 0.0)
             result += product(global_weights.to(global_values_tile.dtype), global_values_tile)
         result *= (P.dropout.keep_scale / tl.maximum(row_sum, LOWEST_SUM))[:, None]
