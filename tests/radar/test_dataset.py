@@ -128,6 +128,8 @@ def test_a_packed_archive_gives_the_same_samples_whatever_the_reading(
     config, numbered, llmdiff, refusal, tmp_path
 ):
     assert "is an input" in refusal("pack", config, "--out", numbered / "a.nc")
+    (tmp_path / "other.nc").write_bytes((numbered / "a.nc").read_bytes())
+    assert "is not replaced" in refusal("pack", config, "--out", tmp_path / "other.nc")
     llmdiff("pack", config, "--out", tmp_path / "packed.nc")
     plain = ArchiveDataset(numbered, "train", **SETTINGS)
     packed = ArchiveDataset(
