@@ -1,5 +1,6 @@
-"""The package beside mmengine and other plugins. Each program starts fresh, as the order of imports matters."""
+"""The package beside mmengine and other plugins. The order of imports matters, so programs run afresh."""
 
+import pkgutil
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def output_of(program):
 def test_the_root_registry_serves_each_type_with_and_without_its_scope(ours):
     for name, place in ours.types.items():
         found = ours.parent.get(name)
-        assert found.__name__ == place.partition(":")[2]
+        assert found is pkgutil.resolve_name(f"openstl_llmdiff.{place}")
         assert ours.parent.get(f"openstl_llmdiff.{name}") is ours.parent.get(f"mmengine.{name}") is found
 
 
@@ -32,7 +33,7 @@ def test_the_root_registry_serves_each_type_with_and_without_its_scope(ours):
 def test_another_packages_name_wins_in_the_root_and_ours_in_our_scope(start):
     program = """
 import sys, types
-sys.modules["openstl_llmdiff.data.sevir"] = types.SimpleNamespace(SEVIRDataset="ours")  # spares torch's import
+sys.modules["openstl_llmdiff.data.sevir"] = types.SimpleNamespace(SEVIRDataset="ours")  # spares torch
 ours = openstl_llmdiff.registry.DATASETS
 print(DATASETS.get("SEVIRDataset").__name__, DATASETS.get("openstl_llmdiff.SEVIRDataset"))
 print(ours.find("SEVIRDataset"), ours.find("mmengine.SEVIRDataset").__name__)

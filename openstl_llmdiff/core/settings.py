@@ -33,7 +33,7 @@ def section(name: str) -> Iterator[None]:
     except (AssertionError, KeyError, TypeError, ValueError) as error:
         if _raised_in_users_type(error):
             raise
-        first_line = str(error).strip("'\"").partition("\n")[0]
+        first_line = str(error.args[0] if error.args else error).partition("\n")[0]
         cause = first_line.partition(". ")[0].replace(".__init__()", "").rstrip(".")
         raise ConfigError(f"The config's {name} cannot be used: {cause}.") from error
 

@@ -112,12 +112,8 @@ class ArchiveDataset(Dataset[Sample]):
 
     @property
     def place(self) -> str:
-        """The grid at the model's scale and its corner, which packing an archive does not change."""
-        grid = self.conversion.grid
-        if grid.transform is None:
-            return str(grid)
-        _, _, west, _, _, north = grid.transform
-        return f"{grid} from {west:.5g}, {north:.5g}"
+        """The grid at the model's scale and its centre, which packing an archive does not change."""
+        return self.conversion.grid.place
 
     @property
     def fingerprint(self) -> str:

@@ -138,7 +138,7 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
     @property
     def place(self) -> str:
         """The grids of the sources."""
-        return "; ".join(dict.fromkeys(str(source.radar.grid) for source in self.sources))
+        return "; ".join(dict.fromkeys(source.radar.grid.place for source in self.sources))
 
     @property
     def fingerprint(self) -> str:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from logging import WARNING
 from pathlib import Path
 from typing import Any, Self
+
+from mmengine.logging import print_log
 
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings
@@ -97,17 +100,21 @@ def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: s
         split: The dataset's name in the message.
 
     Raises:
-        ConfigError: The dataset overlaps any training's.
+        ConfigError: The dataset's period overlaps any training's.
     """
     scored = describe_dataset(dataset)
     records = [training["train"] for training in _trainings(checkpoint) if "train" in training]
     for trained in records or _archive_up_to_its_cut(checkpoint["config"], scored):
-        if overlap(trained, scored):
-            until = f" up to {trained['period'][1]}" if trained["period"] else ""
+        if not overlap(trained, scored):
+            continue
+        if trained["period"]:
             raise ConfigError(
-                f"{path} was trained on {trained['name']}{until}, which overlaps the {split} split, so its "
-                "scores would flatter it: score later frames, or train with the same cuts as this split's."
+                f"{path} was trained on {trained['name']} up to {trained['period'][1]}, which overlaps the "
+                f"{split} split, so its scores would flatter it: score later frames, or train with the same "
+                "cuts as this split's."
             )
+        # No cut can have slipped: the config names the training samples, as when checking a model's fit.
+        print_log(f"{path} was trained on the very samples of this {split} split.", "current", WARNING)
 
 
 def _trainings(checkpoint: Settings) -> Iterator[Settings]:

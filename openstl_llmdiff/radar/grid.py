@@ -74,6 +74,18 @@ class Grid:
         down, across = (float(axis[-1] - axis[0]) / (len(axis) - 1) for axis in (y, x))
         return across, 0.0, float(x[0]) - across / 2, 0.0, down, float(y[0]) - down / 2
 
+    @property
+    def place(self) -> str:
+        """The grid's size and, if known, its centre: enough to tell one radar from another."""
+        if self.crs is None or self.transform is None:
+            return str(self)
+        import pyproj
+
+        x, y = (float(self.coords[dim].values.mean()) for dim in reversed(self.dims))
+        to_degrees = pyproj.Transformer.from_crs(self.crs, self.crs.geodetic_crs, always_xy=True)
+        lon, lat = to_degrees.transform(x, y)
+        return f"{self} around {lat:.1f} N, {lon:.1f} E"
+
     def coarsened(self, factor: int) -> Grid:
         """The grid of whole `factor` x `factor` blocks, counted from the north-west corner."""
         if factor == 1:

@@ -181,5 +181,8 @@ def test_the_demo_beats_persistence_and_says_that_its_storms_are_synthetic(tmp_p
     for name in ("crps", "mse"):
         assert result["forecast"][name] < result["persistence"][name]
     assert result["forecast"]["csi_m"] > result["persistence"]["csi_m"]
-    assert "The storms are synthetic" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The storms are synthetic" in printed
+    assert printed.endswith(f"{tmp_path / 'map.html'}\n")
     assert (tmp_path / "forecast.png").exists()
+    assert (tmp_path / "map.html").exists()
