@@ -120,7 +120,7 @@ def test_the_loss_is_the_crps():
     mean, sigma, truth = 2.0, 0.3, 2.2
     maps = torch.tensor([mean, *[sigma] * 5, 0]).view(1, -1, 1).expand(1, -1, 2)
     z, weights = objective.draw(torch.tensor([[0.5]]), 200)
-    quantiles = distribution.quantiles(maps, torch.zeros(1, 2), z)
+    quantiles = distribution.quantiles(maps, z)
     loss = objective.loss(quantiles, torch.tensor([[truth, torch.nan]]), z, weights)
     # Gneiting and Raftery (2007), for a normal distribution. The missing pixel counts as 0.
     u = (truth - mean) / sigma

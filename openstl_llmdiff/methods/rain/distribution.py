@@ -64,10 +64,10 @@ class QuantileMap:
         )
         return torch.cat([median, slopes, gain], dim=1)
 
-    def quantiles(self, maps: Tensor, detail: Tensor, z: Tensor) -> Tensor:
-        """Maps (N, `channels`, P) and detail (N, P) of P pixels, at z (N, L) -> encoded rain (N, L, P)."""
+    def quantiles(self, maps: Tensor, z: Tensor, detail: Tensor | float = 0.0) -> Tensor:
+        """Maps (N, `channels`, P) at z (N, L), with detail (N, 1, P) -> encoded rain (N, L, P)."""
         lengths = [z.clamp(low, high) - min(max(0, low), high) for low, high in self.pieces]
-        centre = maps[:, MEDIAN] + maps[:, DETAIL_GAIN] * detail[:, None]
+        centre = maps[:, MEDIAN] + maps[:, DETAIL_GAIN] * detail
         return torch.baddbmm(centre, torch.stack(lengths, dim=-1), maps[:, SLOPES])
 
 

@@ -82,9 +82,10 @@ class MemberSampler:
         self.size = newest.shape
         encoded = scene.settings.encoding.encode(newest)
         self._detail = (encoded - enlarge(scene.rain, self.size)[0, 0]).nan_to_num_()
-        self._detail_size = self._local_size(self._detail, (newest > 0).float())
+        self._detail_size = self._local_size(self._detail, encoded.nan_to_num())
         spacings_km = scene.settings.cell_km, pixel_km
-        self._noise = EnsembleNoise(settings, members, seed, self._detail, scene.size, spacings_km)
+        self._noise = EnsembleNoise(settings, members, seed, scene.rain[0, 0], self._detail, spacings_km)
+        self._texture_levels = torch.tensor([settings.texture_levels]).to(newest, non_blocking=True)
         self._pixels = pixel_coordinates(newest)
         self._cell_centres = rescale_points(pixel_coordinates(scene.rain), scene.size, self.size)
         # Linear interpolation would show the cells in the noise, and cubic could make a slope negative.
@@ -129,9 +130,9 @@ class MemberSampler:
                 self._write_rain(z.neg_() if sign else z, intercept, slopes, members[:, sign, rows])
         return members.flatten(0, 1)[: self.members], unseen
 
-    def _local_size(self, detail: Tensor, wet: Tensor) -> Tensor:
-        """The root mean square of the detail in the rain around each cell, (1, 1, h, w)."""
-        sums = torch.stack([detail.square() * wet, wet])[None]
+    def _local_size(self, detail: Tensor, rain: Tensor) -> Tensor:
+        """The root mean square of the detail around each cell over that of the rain, (1, 1, h, w)."""
+        sums = torch.stack([detail, rain]).square_()[None]
         sums = F.interpolate(sums, self.scene.size, mode="bilinear", antialias=True)
         overall = sums.mean(3, keepdim=True).mean(2, keepdim=True)
         overall = overall / (overall[:, 1:] + TINY)
@@ -140,12 +141,15 @@ class MemberSampler:
 
     def _texture(self, maps: Tensor, gain: Tensor, departures: Tensor) -> Tensor:
         """The share of z, (1, h, w), that noise on the pixels needs to make up for the faded detail."""
-        lost_detail = sample_at(self._detail_size, departures)[0] * (1 - gain.square()).clamp(min=0).sqrt()
-        # The two pieces above the median hold most of the rain that members show.
-        above_median = list(self.distribution.knots).index(0) + 1
-        slope = maps[SLOPES][above_median : above_median + 2].mean(0)
-        share = self.settings.texture * lost_detail / (slope + TINY)
-        return share.clamp(max=self.settings.largest_texture)
+        settings = self.settings
+        faded = (1 - gain.square()).clamp(min=0).sqrt()
+        lost_detail = sample_at(self._detail_size, departures)[0] * faded
+        # Detail grows with the rain. At an even size it would scatter specks where rain is unlikely.
+        quantiles = self.distribution.quantiles(maps.flatten(1)[None], self._texture_levels)
+        lower, upper = quantiles.view(2, *gain.shape)
+        slope = (upper - lower) / (settings.texture_levels[1] - settings.texture_levels[0])
+        rain_in_z = ((lower + upper) / 2 / (slope + TINY)).clamp(min=settings.least_textured)
+        return (settings.texture * lost_detail * rain_in_z).clamp(max=settings.largest_texture)
 
     def _exponents(self, maps: Tensor, gain: Tensor) -> list[Tensor]:
         """The detail's gain, an intercept and slopes for clamped z, whose sum is log(rain + knee)."""

@@ -126,14 +126,14 @@ class RainNowcast(BaseMethod):
         maps = self.maps(observed.flatten(0, 1), timing.flatten(0, 1))
         maps = sample_at(maps, target_points.flatten(0, 1)).flatten(2)
         target = target.flatten(2).flatten(0, 1)
-        detail = detail.flatten(2).flatten(0, 1)
+        detail = detail.flatten(2).flatten(0, 1)[:, None]
         objective = self.objective
         if mode == "loss":
             z, weights = objective.draw(torch.rand(len(maps), 1, device=maps.device), objective.levels)
-            quantiles = self.distribution.quantiles(maps, detail, z)
+            quantiles = self.distribution.quantiles(maps, z, detail)
             return {"loss": objective.loss(quantiles, target, z, weights).mean()}
         z, weights = objective.draw(maps.new_full((len(maps), 1), 0.5), objective.validation_levels)
-        quantiles = self.distribution.quantiles(maps, detail, z)
+        quantiles = self.distribution.quantiles(maps, z, detail)
         scores = objective.score(quantiles, target, z, weights, self.scene.encoding)
         return [{"loss": score} for score in scores.view(len(observed), -1).mean(1)]
 

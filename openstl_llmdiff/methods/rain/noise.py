@@ -11,6 +11,7 @@ from torch import Tensor
 
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.motion.advection import sample_at
+from openstl_llmdiff.motion.flow import with_gradients
 from openstl_llmdiff.motion.noise import periodic_grid, to_fields, wavenumbers, white_spectrum
 
 # Keeps a field without any variance at 0.
@@ -25,6 +26,8 @@ class NoiseSettings:
         slope: The power of the noise on the cells falls with the wavenumber to this exponent.
         outer_km: The wavelength beyond which the power stays level, at the issue time.
         outer_km_per_minute: How fast that grows, as errors reach larger scales.
+        banding: The noise forms bands as the newest frame does, times this.
+        most_banding: The largest difference of its squared gradients across and along them, over their sum.
         lifetime: A wavelength in km, and the minutes in which such a wave turns by one radian.
         lifetime_exponent: Longer waves live longer, by their length to this exponent.
         longest_km: Waves longer than this live no longer.
@@ -33,7 +36,11 @@ class NoiseSettings:
             draw it out into streaks.
         texture: The size of the noise on the pixels, against that of the observed detail.
         texture_sigma: The observed detail's size is measured over this many cells.
-        texture_fallback: The wet share at which that is half replaced by the whole frame's.
+        texture_fallback: The mean square of encoded rain at which that is half replaced by the whole frame's.
+        texture_levels: The rain between these two z decides on the size of the noise on the pixels.
+        least_textured: That rain counts as at least this many times its standard deviation.
+        reddening: A wavelength in km, and an exponent by which the amplitudes of shorter waves are damped.
+            The observed ones come from a few sharp edges, and would look like grain if spread evenly.
         largest_texture: The most of the noise's standard deviation that lies on the pixels.
         tile: The side, in pixels, after which the noise on the pixels repeats.
         stratified: Spread the members evenly over each pixel's distribution, in pairs of opposite noise.
@@ -44,18 +51,23 @@ class NoiseSettings:
         spread: A factor on the noise.
     """
 
-    slope: float = 3.0
-    outer_km: float = 20.0
-    outer_km_per_minute: float = 1.5
+    slope: float = 2.6
+    outer_km: float = 10.0
+    outer_km_per_minute: float = 2.0
+    banding: float = 2.0
+    most_banding: float = 0.6
     lifetime: Sequence[float] = (16, 25)
     lifetime_exponent: float = 0.7
     longest_km: float = 800.0
     margin: int = 32
     steering_sigma: float = 20.0
-    texture: float = 1.0
+    texture: float = 0.85
     texture_sigma: float = 10.0
-    texture_fallback: float = 0.02
-    largest_texture: float = 0.7
+    texture_fallback: float = 0.001
+    texture_levels: Sequence[float] = (0.5, 2.0)
+    least_textured: float = 0.3
+    reddening: Sequence[float] = (8, 0.4)
+    largest_texture: float = 0.4
     tile: int = 128
     stratified: bool = True
     groups: Sequence[int] = (4, 10)
@@ -116,8 +128,8 @@ class EnsembleNoise:
         settings: The model's.
         members: The size of the ensemble.
         seed: Fixes the noise.
+        rain: (h, w), the newest frame's encoded rain on the cells.
         detail: (H, W), by how much each pixel of the newest frame stands out from the cells.
-        cells: The rows and columns of the cells.
         spacings_km: The side of a cell, and of a pixel.
 
     Attributes:
@@ -130,8 +142,8 @@ class EnsembleNoise:
         settings: NoiseSettings,
         members: int,
         seed: int,
+        rain: Tensor,
         detail: Tensor,
-        cells: Sequence[int],
         spacings_km: Sequence[float],
     ) -> None:
         self.settings = settings
@@ -147,21 +159,25 @@ class EnsembleNoise:
 
         generator = torch.Generator().manual_seed(seed)
         cell_km, pixel_km = spacings_km
-        grid = periodic_grid(cells[0], cells[1], settings.margin)
+        grid = periodic_grid(rain.shape[0], rain.shape[1], settings.margin)
         tile = settings.tile
         self._coarse = Waves(self.fields, grid, cell_km, settings, generator, detail.device)
         self._fine = Waves(self.fields, (tile, tile), pixel_km, settings, generator, detail.device)
+        self._squared_frequencies = self._coarse.frequencies.square() * _banding(rain, grid, settings)
+
         # The sum of a frame's tiles has the frame's spectrum, at the wavenumbers of a tile.
         height, width = detail.shape
         padded = F.pad(detail, (0, -width % tile, 0, -height % tile))
         folded = reduce(padded, "(i y) (j x) -> y x", "sum", y=tile, x=tile)
-        self._fine_amplitudes = torch.fft.rfft2(folded).abs()
+        wavelength_km, exponent = settings.reddening
+        damping = (1 + (self._fine.frequencies * wavelength_km).square()) ** (-exponent / 2)
+        self._fine_amplitudes = torch.fft.rfft2(folded).abs() * damping
 
     def on_cells(self, lead: float, departures: Tensor) -> Tensor:
         """The noise (fields, h, w) of the air that was at `departures` (1, 2, h, w) at the issue time."""
         settings = self.settings
         outer_km = settings.outer_km + settings.outer_km_per_minute * lead
-        amplitudes = (self._coarse.frequencies.square() + outer_km**-2) ** (-settings.slope / 4)
+        amplitudes = (self._squared_frequencies + outer_km**-2) ** (-settings.slope / 4)
         fields = F.pad(self._coarse.at(lead, amplitudes)[None], (0, 1, 0, 1), mode="circular")
         rows, columns = self._coarse.grid
         wrapped = torch.stack([departures[:, 0] % columns, departures[:, 1] % rows], dim=1)
@@ -173,6 +189,18 @@ class EnsembleNoise:
     def on_tile(self, lead: float) -> Tensor:
         """The noise of the pixels, (fields, tile, tile), where the air was at the issue time."""
         return self._fine.at(lead, self._fine_amplitudes)
+
+
+def _banding(rain: Tensor, grid: Sequence[int], settings: NoiseSettings) -> Tensor:
+    """A factor on each squared frequency of `grid`, under 1 for waves that run across the rain's bands."""
+    gradients = with_gradients(rain[None, None])[0, 0]
+    slopes = torch.complex(gradients[1], gradients[2])
+    # Squaring a complex number doubles its angle, so that the two flanks of a band add up.
+    across = settings.banding * slopes.square().sum(1).sum() / (slopes.abs().square().sum(1).sum() + TINY)
+    across = across / (across.abs() / settings.most_banding).clamp(min=1)
+    along_y = torch.fft.fftfreq(grid[0], device=rain.device)[:, None]
+    along_x = torch.fft.rfftfreq(grid[1], device=rain.device)
+    return 1 - across.abs() * torch.cos(2 * torch.atan2(along_y, along_x) - across.angle())
 
 
 def standardise(noise: Tensor) -> Tensor:
