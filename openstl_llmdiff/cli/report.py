@@ -1,4 +1,4 @@
-"""Compare test results: tables, figures and paired intervals on one Markdown page."""
+"""Compare the results of tests or of hindcasts: tables, figures and paired intervals on one Markdown page."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.add_argument(
-        "runs", nargs="+", metavar="[NAME=]RUN", help="a file from `test --out`, or a folder with scores.json"
+        "runs", nargs="+", metavar="[NAME=]RUN", help="a result's JSON file, or a folder with scores.json"
     )
     parser.add_argument("--out", type=Path, default="work_dirs/report", metavar="DIR", help="(%(default)s)")
     parser.add_argument(

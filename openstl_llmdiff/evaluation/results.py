@@ -12,7 +12,10 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.files import file_hash, refuse_foreign, replacing
 from openstl_llmdiff.evaluation.totals import Arrays
 
-# What every summary has, of a test or a hindcast and of every release.
+HINDCAST = "hindcast"
+"""The `kind` of a hindcast's summary. A test's has none."""
+
+# What a test's summary has in every release.
 _SUMMARY_KEYS = {"members", "forecast", "persistence"}
 
 
@@ -46,7 +49,7 @@ class Result:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read both files of a result.
+        """Read both files of a test's result, or the one of a hindcast's.
 
         Raises:
             DataError: `path` is no result with details, or these are absent or another result's.
@@ -55,7 +58,9 @@ class Result:
         if path.suffix.lower() != ".json" or not path.is_file():
             raise DataError(f"{path} is not an existing .json file; {advice}.")
         summary = _read_summary(path)
-        if summary is None or not summary.keys() >= {"curves", "details_sha256"}:
+        if summary.get("kind") == HINDCAST:
+            return cls(summary, {})
+        if not summary.keys() >= {*_SUMMARY_KEYS, "curves", "details_sha256"}:
             raise DataError(
                 f"{path} is not a full test result; {advice} and VerificationMetric as test_evaluator."
             )
@@ -76,17 +81,17 @@ def details_path(path: Path) -> Path:
 def check_result_path(path: Path | None) -> None:
     """Raise a ConfigError if writing a result to `path` would replace a file that is no earlier result."""
     if path is not None:
-        refuse_foreign(path, lambda file: _read_summary(file) is not None)
+        refuse_foreign(path, lambda file: _read_summary(file).keys() >= _SUMMARY_KEYS)
         refuse_foreign(details_path(path), _is_details)
 
 
-def _read_summary(path: Path) -> dict[str, Any] | None:
-    """None if the file is something else."""
+def _read_summary(path: Path) -> dict[str, Any]:
+    """Empty if the file is no JSON object."""
     try:
         summary = json.loads(path.read_bytes())
     except ValueError:
-        return None
-    return summary if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS else None
+        return {}
+    return summary if isinstance(summary, dict) else {}
 
 
 def _is_details(path: Path) -> bool:

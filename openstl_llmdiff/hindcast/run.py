@@ -19,6 +19,7 @@ from openstl_llmdiff.core.files import prepare_output, refuse_foreign, writing
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.version import __version__
 from openstl_llmdiff.evaluation.composite import DEFAULT_THRESHOLDS, summarise
+from openstl_llmdiff.evaluation.results import HINDCAST
 from openstl_llmdiff.hindcast.journal import Journal
 from openstl_llmdiff.hindcast.replay import Case, Replay
 from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES, Schedule
@@ -31,8 +32,8 @@ from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.screening import as_warning
 from openstl_llmdiff.radar.times import after, parse_time
+from openstl_llmdiff.reporting.hindcasts import for_result_file
 
-KIND = "hindcast"
 # A process with the dry cases may wait long for one with the wet. PyTorch would give up after 30 minutes.
 LONGEST_WAIT = timedelta(days=7)
 
@@ -85,7 +86,7 @@ def hindcast(
         import_pysteps()
     out = None if out is None else Path(out).expanduser()
     prepare_output(out, ".json")
-    refuse_foreign(out, lambda path: json.loads(path.read_bytes())["kind"] == KIND)
+    refuse_foreign(out, lambda path: json.loads(path.read_bytes())["kind"] == HINDCAST)
 
     with process_group():
         model = model if isinstance(model, Nowcaster) else load(model)
@@ -147,7 +148,7 @@ def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[s
     comparison = compare(scored, rival=replay.forecasters[-1])
     gaps = schedule.count_gaps(replay.radar.times, replay.step)
     return {
-        "kind": KIND,
+        "kind": HINDCAST,
         "version": __version__,
         "model": replay.model.name,
         "settings": replay.settings | {"every": float(schedule.every)},
@@ -159,7 +160,7 @@ def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[s
         "skipped": {name: outcomes[name] for name in ("dry", "faulty", "failed")} | {"gaps": gaps},
         "dropped": dropped,
         "details": summaries,
-        "by_case": scored,
+        "by_case": for_result_file(scored, replay.forecasters, comparison["rival"]),
     }
 
 

@@ -1,19 +1,13 @@
 """What a hindcast shows: a sentence with a paired interval over days, and a table."""
 
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist
 from typing import Any
-
-import numpy as np
 
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.reporting.formats import Cell, Table, labels, score_cell
+from openstl_llmdiff.reporting.hindcasts import DECIDING_SCORE, deciding_scores
+from openstl_llmdiff.reporting.intervals import LEAST_DAYS, ratio_over_days
 
-DECIDING_SCORE = "crps_log"
-# The cases of one day share their weather, so a day is the unit that varies independently.
-LEAST_DAYS = 5
 TITLES = {"persistence": "persistence", "steps": "STEPS"}
 
 
@@ -28,35 +22,8 @@ def compare(cases: Sequence[Mapping[str, Any]], rival: str) -> dict[str, Any]:
         The `score`, the `rival`, the number of `days`, the `ratio` of the two means, and its 95% `interval`.
         The interval is None for too few days, and the ratio for a rival without error.
     """
-    by_day: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for case in cases:
-        day = case["time"].partition("T")[0]
-        by_day[day] += [case[name]["scores"][DECIDING_SCORE] for name in ("forecast", rival)]
-    ours, theirs = np.transpose(list(by_day.values()))
-    days = len(by_day)
-    comparison = {"score": DECIDING_SCORE, "rival": rival, "days": days, "ratio": None, "interval": None}
-    if theirs.sum() == 0:
-        return comparison
-    comparison["ratio"] = ratio = float(ours.sum() / theirs.sum())
-    if days >= LEAST_DAYS:
-        # The standard error of a ratio of sums, from how far each day departs from that ratio.
-        departures = ours - ratio * theirs
-        standard_error = departures.std(ddof=1) * math.sqrt(days) / theirs.sum()
-        margin = float(_student_quantile(days - 1) * standard_error)
-        comparison["interval"] = [max(0.0, ratio - margin), ratio + margin]
-    return comparison
-
-
-def _student_quantile(freedom: int) -> float:
-    """The 97.5% point of Student's t by Fisher's series, which is within 0.3% from 4 degrees of freedom."""
-    z = NormalDist().inv_cdf(0.975)
-    terms = [
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-    ]
-    return sum(term / freedom**power for power, term in enumerate(terms))
+    comparison = ratio_over_days((case["time"], *deciding_scores(case, rival)) for case in cases)
+    return {"score": DECIDING_SCORE, "rival": rival, **comparison._asdict()}
 
 
 def verdict(model: str, comparison: Mapping[str, Any]) -> str:

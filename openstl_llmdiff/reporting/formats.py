@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,16 @@ def labels(keys: Iterable[str]) -> list[str]:
 def score_cell(scores: Mapping[str, float], key: str) -> Number:
     """Return one of `scores` as its spec prints it. The cell is empty if there is no such score."""
     return Number(display_spec(key).format(scores.get(key)))
+
+
+def ranked_cells(key: str, values: Sequence[float | None]) -> list[Number]:
+    """Return several forecasts' values of one score, with the best bold if either way is better."""
+    spec = display_spec(key)
+    defined = [value for value in values if value is not None and not math.isnan(value)]
+    best = None
+    if defined and spec.lower_is_better is not None:
+        best = spec.format(min(defined) if spec.lower_is_better else max(defined))
+    return [Number(text, bold=text == best) for text in map(spec.format, values)]
 
 
 def markdown_text(text: str) -> str:

@@ -15,6 +15,7 @@ from openstl_llmdiff.core.text import one_line
 from openstl_llmdiff.evaluation.figure import draw_forecast, save_figure
 from openstl_llmdiff.evaluation.specs import display_spec
 from openstl_llmdiff.evaluation.totals import under
+from openstl_llmdiff.products.colours import RAIN_COLOURS, RAIN_LEVELS
 from openstl_llmdiff.reporting.formats import labels
 from openstl_llmdiff.reporting.runs import Run
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b")
 _PERSISTENCE_COLOUR = "#777777"
+_NO_COVERAGE_COLOUR = "#bbbbbb"
 _MARKERS = "osD^v"
 _IDEAL: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1}
 _COLUMNS = 3
@@ -31,6 +33,7 @@ _MOST_TICKS = 6
 _LEGEND_LETTERS = 26
 # In inches.
 _WIDTH, _ROW_HEIGHT, _LEGEND_HEIGHT, _LEGEND_HEIGHT_PER_RUN = 11, 3.2, 0.3, 0.1
+_RAIN_FRAME, _RAIN_MARGIN = 2.6, 1.0  # a frame's width, and the room for titles and key
 # The observed frequency of a rarer probability is noise.
 _LEAST_PIXELS = 20
 
@@ -90,6 +93,32 @@ def draw_frames(path: Path, runs: Sequence[Run]) -> None:
     draw_forecast(path, example["observed"], rows, runs[0].scale, one_line(runs[0].summary["example"]))
 
 
+def draw_rain_frames(path: Path, rows: Mapping[str, Mapping[str, np.ndarray]]) -> None:
+    """Draw labelled rows of titled frames, which are in mm/h with NaN for missing and all of one grid."""
+    from matplotlib.colors import BoundaryNorm, ListedColormap
+    from matplotlib.figure import Figure
+
+    palette = ListedColormap(RAIN_COLOURS[:-1])
+    palette = palette.with_extremes(under="white", over=RAIN_COLOURS[-1], bad=_NO_COVERAGE_COLOUR)
+    classes = BoundaryNorm(RAIN_LEVELS, palette.N)
+    first_row = next(iter(rows.values()))
+    height, width = next(iter(first_row.values())).shape
+    frame_height = _RAIN_FRAME * np.clip(height / width, 0.7, 1.5)
+    size = len(first_row) * _RAIN_FRAME + _RAIN_MARGIN, len(rows) * frame_height + _RAIN_MARGIN
+    figure = Figure(figsize=size, dpi=110, layout="constrained")
+    panels = figure.subplots(
+        len(rows), len(first_row), squeeze=False, subplot_kw={"xticks": [], "yticks": []}
+    )
+    for axes, title in zip(panels[0], first_row, strict=True):
+        axes.set_title(textwrap.fill(one_line(title), _LEGEND_LETTERS), fontsize=10, parse_math=False)
+    for row_panels, (label, frames) in zip(panels, rows.items(), strict=True):
+        row_panels[0].set_ylabel(label, fontsize=9)
+        for axes, frame in zip(row_panels, frames.values(), strict=True):
+            image = axes.imshow(frame, cmap=palette, norm=classes, interpolation="nearest")
+    figure.colorbar(image, ax=panels, location="bottom", shrink=0.5, aspect=40, format="{x:g}", label="mm/h")
+    save_figure(figure, path)
+
+
 def draw_by_lead(path: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
     """Draw a panel for each of the scores `keys` that any run has, against the lead time."""
     keys = [key for key in keys if any(key in run.scores for run in runs)]
@@ -112,10 +141,11 @@ def draw_by_lead(path: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
 def draw_reliability(path: Path, runs: Sequence[Run], titles: Mapping[str, str]) -> None:
     """Draw the ensembles' reliability, with a panel for each threshold in `titles`."""
     sheet = _Sheet(runs, list(titles.values()), "Forecast probability", "Observed frequency")
-    ensembles = [run for run in runs if run.members > 1]
     for axes, threshold in zip(sheet.panels, titles, strict=True):
         axes.plot([0, 1], [0, 1], **_IDEAL)
-        for run in ensembles:
+        for run in runs:
+            if run.members == 1 or threshold not in run.curves["reliability"]:
+                continue
             diagram = {key: np.array(values) for key, values in run.curves["reliability"][threshold].items()}
             is_frequent = diagram["pixels"] >= _LEAST_PIXELS
             sheet.plot(axes, run, diagram["probability"][is_frequent], diagram["frequency"][is_frequent])

@@ -8,9 +8,16 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.evaluation.scores.pooled import POOLINGS
 from openstl_llmdiff.evaluation.scores.products import PRODUCTS
 from openstl_llmdiff.reporting import plots
+from openstl_llmdiff.reporting.hindcasts import add_hindcasts, hindcast_scope
 from openstl_llmdiff.reporting.older_results import with_common_thresholds
 from openstl_llmdiff.reporting.page import PAGE_NAME, Page, writing_page
-from openstl_llmdiff.reporting.runs import Run, all_thresholds, require_comparable, with_dependence_note
+from openstl_llmdiff.reporting.runs import (
+    Run,
+    all_thresholds,
+    find_row,
+    require_comparable,
+    with_dependence_note,
+)
 from openstl_llmdiff.reporting.tables import make_tables
 
 _PRODUCT_PREFIXES = {prefix.rstrip("_") or "mean": prefix for prefix in PRODUCTS}
@@ -23,8 +30,9 @@ def write_report(
 
     Args:
         folder: Where it goes. It replaces an earlier report there, and no other file.
-        runs: From `read_run`.
-        baseline: The name of the row that differences are from. The default is the first run.
+        runs: From `read_run`: all of tests, or all of hindcasts.
+        baseline: The name of the row that differences are from. The default is the first run, or for
+            hindcasts STEPS if it was scored, and otherwise persistence.
         product: What an ensemble's CSI and MSE are of: "mean", "pmm", "member", or "q50" ... "q90".
 
     Returns:
@@ -33,16 +41,17 @@ def write_report(
     Raises:
         InputError: The runs cannot be compared, a name is unknown, or somebody else's file is in the way.
     """
+    if any(run.is_hindcast for run in runs):
+        with writing_page(folder, "Hindcast report", hindcast_scope(runs)) as page:
+            add_hindcasts(page, runs, baseline, product)
+        return folder / PAGE_NAME
+
     if product not in _PRODUCT_PREFIXES:
         raise ConfigError(f"The product is {product!r}: choose from {', '.join(_PRODUCT_PREFIXES)}.")
     require_comparable([*runs, runs[0].persistence()])
     runs = with_common_thresholds(runs)
     rows = [_persistence(runs), *runs]
-    named = {run.name: run for run in rows}
-    if baseline is not None and baseline not in named:
-        raise ConfigError(f"The baseline {baseline!r} is no row; choose from {', '.join(map(repr, named))}.")
-
-    tables = make_tables(rows, named[baseline or runs[0].name], _PRODUCT_PREFIXES[product])
+    tables = make_tables(rows, find_row(rows, baseline or runs[0].name), _PRODUCT_PREFIXES[product])
     with writing_page(folder, "Test report", _scope(runs)) as page:
         for stem, table in tables.items():
             page.add_table(stem, table)

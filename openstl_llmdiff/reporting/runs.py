@@ -1,4 +1,4 @@
-"""Test results as the rows of a report, and the checks that they can be compared."""
+"""Results as the rows of a report, and the checks that they can be compared."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.evaluation.protocols import find_protocol
-from openstl_llmdiff.evaluation.results import Result
+from openstl_llmdiff.evaluation.results import HINDCAST, Result
 from openstl_llmdiff.evaluation.scores.products import PRODUCTS
 from openstl_llmdiff.evaluation.totals import Arrays, under
 from openstl_llmdiff.evaluation.verification import Verification
@@ -21,6 +21,16 @@ from openstl_llmdiff.reporting.printed import dependence_note
 _RECORD = {
     *("samples", "members", "protocol", "split", "partial", "samples_sha256", "checkpoint_sha256", "parts"),
     *("quantity", "minutes", "pixel_km", "example", "seed"),
+}
+_HINDCAST_RECORD = {
+    "settings",
+    "forecast",
+    "persistence",
+    "verdict",
+    "comparison",
+    "warnings",
+    "details",
+    "by_case",
 }
 
 
@@ -36,6 +46,11 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """The result's JSON."""
         return self.result.summary
+
+    @property
+    def is_hindcast(self) -> bool:
+        """Whether the result is a hindcast's, for which only `summary` holds."""
+        return self.summary.get("kind") == HINDCAST
 
     @property
     def members(self) -> int:
@@ -91,7 +106,7 @@ def read_run(path: Path, name: str | None = None) -> Run:
     """Read a result for `write_report`.
 
     Args:
-        path: A file written by `llmdiff test --out`, or a folder with such a scores.json.
+        path: A file written by `llmdiff test` or `llmdiff hindcast`, or a folder with such a scores.json.
         name: Its name in tables. The default is the file's stem, or the folder's name.
 
     Raises:
@@ -99,11 +114,26 @@ def read_run(path: Path, name: str | None = None) -> Run:
     """
     if path.is_dir():
         path = path / "scores.json"
-    result = Result.read(path)
-    if missing := _RECORD - result.summary.keys():
-        raise DataError(f"{path} is not a full test result, as it lacks {min(missing)!r}; test again.")
     default_name = path.absolute().parent.name if path.stem == "scores" else path.stem
-    return Run(name or default_name, result)
+    run = Run(name or default_name, Result.read(path))
+    if missing := (_HINDCAST_RECORD if run.is_hindcast else _RECORD) - run.summary.keys():
+        raise DataError(f"{path} is not a full result, as it lacks {min(missing)!r}; write it again.")
+    return run
+
+
+def find_row(rows: Sequence[Run], baseline: str) -> Run:
+    """Return the row called `baseline`, or raise a ConfigError that lists the names."""
+    named = {row.name: row for row in rows}
+    if baseline not in named:
+        raise ConfigError(f"The baseline {baseline!r} is no row; choose from {', '.join(map(repr, named))}.")
+    return named[baseline]
+
+
+def require_distinct_names(rows: Sequence[Run]) -> None:
+    """Raise a ConfigError if two rows have one name."""
+    names = [row.name for row in rows]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"Two rows would be called {repeated[0]!r}; name the runs as NAME=FILE.json.")
 
 
 def all_thresholds(runs: Sequence[Run]) -> list[float]:
@@ -124,9 +154,7 @@ def require_comparable(runs: Sequence[Run]) -> None:
         ConfigError: Two have one name, or different protocols.
         DataError: Two were scored on different data.
     """
-    names = [run.name for run in runs]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"Two rows would be called {repeated[0]!r}; name the runs as NAME=FILE.json.")
+    require_distinct_names(runs)
     first = runs[0]
     for run in runs[1:]:
         ours, theirs = first.summary, run.summary

@@ -10,7 +10,7 @@ from openstl_llmdiff.evaluation.scores.pooled import POOLINGS
 from openstl_llmdiff.evaluation.scores.products import PRODUCTS
 from openstl_llmdiff.evaluation.scores.thresholds import ThresholdScores, key_at, spell
 from openstl_llmdiff.evaluation.specs import display_spec
-from openstl_llmdiff.reporting.formats import Cell, Number, Table, labels, score_cell
+from openstl_llmdiff.reporting.formats import Cell, Number, Table, labels, ranked_cells, score_cell
 from openstl_llmdiff.reporting.intervals import RESAMPLES, interval, resample
 from openstl_llmdiff.reporting.printed import summary_keys
 from openstl_llmdiff.reporting.runs import Run, all_thresholds, with_dependence_note
@@ -88,23 +88,16 @@ def _cells(run: Run, keys: Sequence[str], product: str = _MEAN) -> list[Number]:
     return [score_cell(scores, run.key(key, product)) for key in keys]
 
 
-def _ranked_cells(runs: Sequence[Run], keys: Sequence[str], product: str) -> list[tuple[Number, ...]]:
+def _ranked_rows(runs: Sequence[Run], keys: Sequence[str], product: str) -> list[tuple[Number, ...]]:
     """A row of cells for each run, with the best of each column bold."""
-    columns = []
-    for key in keys:
-        spec = display_spec(key)
-        values = [run.scores[run.key(key, product)] for run in runs]
-        defined = [value for value in values if not math.isnan(value)]
-        choose = min if spec.lower_is_better else max
-        best = spec.format(choose(defined, default=None))
-        columns.append([Number(text, bold=text == best) for text in map(spec.format, values)])
+    columns = [ranked_cells(key, [run.scores[run.key(key, product)] for run in runs]) for key in keys]
     return list(zip(*columns, strict=True))
 
 
 def _comparison(runs: Sequence[Run], product: str) -> Table:
     rows: list[Row] = [
         [run.name, Number(str(run.members)), run.product_name(product), *cells]
-        for run, cells in zip(runs, _ranked_cells(runs, _COMPARISON, product), strict=True)
+        for run, cells in zip(runs, _ranked_rows(runs, _COMPARISON, product), strict=True)
     ]
     caption = f"CSI and MSE are of the product that each row names, CRPS of the members. {_BOLD}"
     return Table("Table 2: comparison", caption, ["Model", "Members", "Product", *labels(_COMPARISON)], rows)
@@ -114,7 +107,7 @@ def _ablation(runs: Sequence[Run], product: str) -> Table:
     keys = (*_CSI, "mse")
     runs = [run for run in runs if _is_ablation(run)]
     rows: list[Row] = []
-    for run, cells in zip(runs, _ranked_cells(runs, keys, product), strict=True):
+    for run, cells in zip(runs, _ranked_rows(runs, keys, product), strict=True):
         parts = run.summary["parts"]
         diffusion = "yes" if "LLMDiff" in parts else "no"
         block = "yes" if "LLaMA" in parts else "no"
