@@ -13,12 +13,14 @@ from openstl_llmdiff.core.version import __version__
 
 if TYPE_CHECKING:
     from openstl_llmdiff.checkpoints.loading import load_earthformer
+    from openstl_llmdiff.engine.finetuning import finetune
     from openstl_llmdiff.evaluation.verification import score
     from openstl_llmdiff.inference import Nowcaster, load
     from openstl_llmdiff.radar.dataset import open_radar
 
 _MODULE_OF = {
     "Nowcaster": "inference",
+    "finetune": "engine.finetuning",
     "load": "inference",
     "load_earthformer": "checkpoints.loading",
     "open_radar": "radar.dataset",
@@ -29,6 +31,7 @@ __all__ = [
     "InputError",
     "Nowcaster",
     "__version__",
+    "finetune",
     "load",
     "load_earthformer",
     "open_radar",

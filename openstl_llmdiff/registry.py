@@ -109,6 +109,7 @@ HOOKS = LazyRegistry(
         "LoadStage1Hook": "engine.hooks.weights:LoadStage1Hook",
         "ProgressHook": "engine.hooks.progress:ProgressHook",
         "TeacherForcingHook": "methods.openstl.teacher_forcing:TeacherForcingHook",
+        "TimeLimitHook": "engine.hooks.time_limit:TimeLimitHook",
         "WeightAverageHook": "engine.hooks.weights:WeightAverageHook",
     },
 )

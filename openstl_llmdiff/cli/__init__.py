@@ -12,6 +12,7 @@ from openstl_llmdiff.core.version import __version__
 _COMMANDS = {
     "predict": "forecast from the latest radar frames",
     "hindcast": "score a model on a radar archive, beside persistence and STEPS",
+    "finetune": "tune a model to your radar archive",
     "train": "train a config",
     "test": "score a config's model on a split of its data",
     "report": "compare results in tables and figures",

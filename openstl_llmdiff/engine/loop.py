@@ -41,6 +41,7 @@ class UpdateLoop(BaseLoop):
         val_interval: The epochs between validations. The last update is always validated.
 
     Attributes:
+        max_iters: The length in updates. A hook may change it, up to what it is at first.
         stop_training: A hook sets it to end the stage early.
         validation_due: Whether the latest update is still to be validated. A hook may set it.
         stop_request: Notes the signals that this process gets while it is entered.
@@ -64,7 +65,6 @@ class UpdateLoop(BaseLoop):
         self.length = Length(len(self.dataset), total_batch, max_epochs, max_iters)
         self.order = BatchOrder(self.length, options.pop("batch_size", 1), runner.seed, *get_dist_info())
         self.max_iters = self.length.updates
-        self.max_epochs = math.ceil(self.max_iters / self.length.updates_per_epoch)
         self.val_interval = val_interval
         self.iter = 0
         self.stop_training = False
@@ -89,6 +89,11 @@ class UpdateLoop(BaseLoop):
     def epoch(self) -> int:
         """The epoch, from 0, of the update in progress or about to start."""
         return self.iter // self.length.updates_per_epoch
+
+    @property
+    def max_epochs(self) -> int:
+        """The epochs that `max_iters` reaches into."""
+        return math.ceil(self.max_iters / self.length.updates_per_epoch)
 
     @property
     def finished(self) -> bool:

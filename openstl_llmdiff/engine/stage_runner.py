@@ -17,6 +17,7 @@ from openstl_llmdiff.engine.config import TRAINING_KEYS, Stage
 from openstl_llmdiff.engine.history import History, StageData
 from openstl_llmdiff.engine.hooks.pictures import PictureHook
 from openstl_llmdiff.engine.hooks.saving import ProgressCheckpointHook
+from openstl_llmdiff.engine.hooks.time_limit import TimeLimitHook
 from openstl_llmdiff.engine.hooks.weights import BestWeightsHook
 from openstl_llmdiff.engine.loop import UpdateLoop
 from openstl_llmdiff.engine.optimisation import NonBlockingOptimWrapper
@@ -72,6 +73,11 @@ class StageRunner(NowcastRunner):
     def best_weights_hooks(self) -> list[BestWeightsHook]:
         """The hooks that choose among the validated weights. A stage has one, or none."""
         return [hook for hook in self.hooks if isinstance(hook, BestWeightsHook)]
+
+    @property
+    def has_time_limit(self) -> bool:
+        """Whether the clock ends the stage, as in `finetune`. It is then never resumed."""
+        return any(isinstance(hook, TimeLimitHook) for hook in self.hooks)
 
     def _build_optimiser(self) -> None:
         with section("optim_wrapper"):

@@ -31,7 +31,8 @@ class FinishTimeHook(Hook):
 
     def before_train(self, runner: StageRunner) -> None:
         """Start the clock. Only rank 0 estimates, since only its log is shown."""
-        self.due_at = time.perf_counter() + self.seconds if runner.rank == 0 else math.inf
+        estimates = runner.rank == 0 and not runner.has_time_limit
+        self.due_at = time.perf_counter() + self.seconds if estimates else math.inf
         self.update_seconds: list[float] = []
 
     def before_train_iter(self, runner: StageRunner, **_: Any) -> None:

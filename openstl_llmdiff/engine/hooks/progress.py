@@ -32,13 +32,13 @@ class ProgressHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         """Start the clock."""
-        self.pace = _Pace(runner.iter, runner.max_iters, self.seconds)
+        self.pace = _Pace(runner.iter, self.seconds)
 
     def after_train_iter(self, runner: Runner, outputs: dict[str, float], **_: Any) -> None:
         """If a line is due, log the mean loss since the last."""
         self.losses.append(outputs["loss"])
         updates = runner.iter + 1
-        pace = self.pace.report(updates, runner.train_loop.length.total_batch)
+        pace = self.pace.report(updates, runner.max_iters, runner.train_loop.length.total_batch)
         if pace is None:
             return
         loss = fmean(self.losses)
@@ -59,30 +59,30 @@ class ProgressHook(Hook):
 
     def before_test(self, runner: Runner) -> None:
         """Start the clock."""
-        self.pace = _Pace(0, len(runner.test_dataloader), self.seconds)
+        self.pace = _Pace(0, self.seconds)
 
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         """Log a line if one is due."""
         loader = runner.test_dataloader
         samples_per_step = (loader.batch_size or 1) * runner.world_size
-        if pace := self.pace.report(batch_idx + 1, samples_per_step):
+        if pace := self.pace.report(batch_idx + 1, len(loader), samples_per_step):
             runner.logger.info(f"{self.label}: batch {batch_idx + 1}/{len(loader)}, {pace}")
 
 
 class _Pace:
-    """Times the steps from `first` to `last`. A report is due at both ends, and every `interval` seconds."""
+    """Times the steps after the `first`. A report is due at both ends, and every `interval` seconds."""
 
-    def __init__(self, first: int, last: int, interval: float) -> None:
-        self.first, self.last, self.interval = first, last, interval
+    def __init__(self, first: int, interval: float) -> None:
+        self.first, self.interval = first, interval
         self.started_at = self.reported_at = time.perf_counter()
 
-    def report(self, done: int, samples_per_step: int) -> str | None:
+    def report(self, done: int, last: int, samples_per_step: int) -> str | None:
         now = time.perf_counter()
-        if now - self.reported_at < self.interval and done not in (self.first + 1, self.last):
+        if now - self.reported_at < self.interval and done not in (self.first + 1, last):
             return None
         self.reported_at = now
         seconds_per_step = (now - self.started_at) / (done - self.first)
-        left = timedelta(seconds=round(seconds_per_step * (self.last - done)))
+        left = timedelta(seconds=round(seconds_per_step * (last - done)))
         return f"{samples_per_step / seconds_per_step:.3g} samples/s, {left} left{_peak_memory()}"
 
 

@@ -61,8 +61,9 @@ class ProgressCheckpointHook(Hook):
             self._stop(runner)
 
     def _stop(self, runner: StageRunner) -> None:
-        runner.logger.info(
-            f"{runner.label}: stopped after update {runner.iter}, which is saved in {self.path}; "
-            "continue with --resume."
-        )
+        if not runner.has_time_limit:
+            runner.logger.info(
+                f"{runner.label}: stopped after update {runner.iter}, which is saved in {self.path}; "
+                "continue with --resume."
+            )
         runner.train_loop.stop_request.obey()
