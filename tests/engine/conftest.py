@@ -152,12 +152,20 @@ class Child:
 
 
 @pytest.fixture
-def launch(tiny_config, tmp_path, tmp_path_factory, on_cpu):
-    """Starts `llmdiff COMMAND` on the tiny config in a process of its own."""
+def unet_config(small_config):
+    """The small config with a network that a process of its own knows too. It has BatchNorm."""
+    path = small_config.with_name("unet.py")
+    path.write_text('_base_ = "small.py"\nmodel = dict(network=dict(type="NowcastUNet", widths=[2, 4]))')
+    return path
+
+
+@pytest.fixture
+def launch(unet_config, tmp_path, tmp_path_factory, on_cpu):
+    """Starts `llmdiff COMMAND` in a process of its own."""
     children = []
 
-    def launch(command, *options, folder=tmp_path, **job):
-        arguments = list(map(str, [command, tiny_config, *options, "--work-dir", folder]))
+    def launch(command, *options, config=unet_config, folder=tmp_path, **job):
+        arguments = list(map(str, [command, config, *options, "--work-dir", folder]))
         children.append(Child(tmp_path_factory.mktemp("child") / "log", arguments=arguments, **job))
         return children[-1]
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGTERM
 
@@ -20,7 +21,11 @@ def updates(stage, *numbers):
     return [(f"Stage {stage}", number) for number in numbers]
 
 
-def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(launch, trained, tmp_path, assert_same_weights):
+@pytest.mark.slow
+def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(
+    launch, tiny_config, trained, tmp_path, assert_same_weights
+):
+    launch = partial(launch, config=tiny_config)
     lives = [
         (("Stage 1", "after_train_iter", 1), updates(1, 1, 2)),
         (("Stage 1", "after_val_iter", 3), updates(1, 2, 3)),
@@ -43,30 +48,37 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(launch, trained, t
 
 
 def test_ctrl_c_and_sigterm_save_first_although_workers_get_them_too(
-    launch, trained, tmp_path, assert_same_weights
+    launch, run_small, tmp_path, assert_same_weights
 ):
     lives = [
-        ([SIGINT], ("Stage 1", "before_train_iter", 1), updates(1, 1, 2)),
-        ([SIGTERM, SIGTERM], ("Stage 1", "after_val_iter", 3), updates(1, 3)),
-        ([SIGTERM], ("Stage 2", "before_train_iter", 1), updates(1, 4, 5, 6) + updates(2, 1, 2)),
+        ([SIGINT], ("Training", "before_train_iter", 1), [1, 2]),
+        ([SIGTERM, SIGTERM], ("Training", "after_val_iter", 3), [3]),
+        ([SIGTERM], ("Training", "before_train_iter", 4), [4, 5]),
     ]
     for signals, cue, expected in lives:
         child = launch("train", "--resume", *WORKERS, cue=cue, signals=signals).expect(128 + signals[0])
-        assert child.noted("update") == expected
+        assert [number for _, number in child.noted("update")] == expected
         assert "continue with --resume" in child.output
         assert "Traceback" not in child.output
-    assert launch("train", "--resume").expect(0).noted("update") == updates(2, 3, 4, 5, 6)
-    assert_same_weights(tmp_path / "model.pth", trained / "model.pth")
+    assert launch("train", "--resume").expect(0).noted("update") == [("Training", 6)]
+    unet = {"model.network": {"type": "NowcastUNet", "widths": [2, 4]}}
+    assert_same_weights(tmp_path / "model.pth", run_small(unet, folder=tmp_path / "unbroken"))
+
+
+def test_a_kill_while_saving_leaves_the_earlier_progress(launch, tmp_path):
+    launch("train", *EVERY_UPDATE, cue=("Training", "saving last", 2), signals=[SIGKILL]).expect(-SIGKILL)
+    assert launch("train", "--resume").expect(0).noted("update")[0] == ("Training", 2)
+    assert list(tmp_path.glob(".*")) == []
 
 
 def test_a_second_ctrl_c_stops_at_once(launch, tmp_path):
-    child = launch("train", cue=("Stage 1", "before_train_iter", 0), signals=[SIGINT, SIGINT]).expect(130)
+    child = launch("train", cue=("Training", "before_train_iter", 0), signals=[SIGINT, SIGINT]).expect(130)
     assert child.noted("update") == list(tmp_path.glob("*.pth")) == []
 
 
 def test_a_disk_that_fills_gets_one_sentence_and_spoils_nothing(launch, tmp_path):
-    cue = "Stage 1", "after_train_iter", 1
-    output = launch("train", *EVERY_UPDATE, *WORKERS, cue=cue, file_limit=50_000).expect(1).output
+    cue = "Training", "after_train_iter", 1
+    output = launch("train", *EVERY_UPDATE, *WORKERS, cue=cue, file_limit=20_000).expect(1).output
     assert "Traceback" not in output
     assert output.splitlines()[-1].startswith(f"error: {tmp_path / 'last.pth'} could not be written ([Errno")
     assert {path.name for path in tmp_path.iterdir() if path.is_file()} - {"train.lock"} == {"last.pth"}

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from functools import partial
 from signal import SIGKILL, SIGTERM
 
 import pytest
@@ -72,7 +73,10 @@ def srun(launch, tmp_path):
 
 
 @pytest.mark.slow
-def test_three_ranks_share_each_update_and_one_fetches_the_layer(srun, tiny_llama, tmp_path, weights):
+def test_three_ranks_share_each_update_and_one_fetches_the_layer(
+    srun, tiny_config, tiny_llama, tmp_path, weights
+):
+    srun = partial(srun, config=tiny_config)
     options = [
         *("--cfg-options", "model.stage1.network.levels.dropout=0.0", "optim_wrapper.optimizer.eps=0.01"),
         *("train_cfg.max_iters=3", "model.denoiser.llama.source=tiny/llama"),
@@ -87,33 +91,27 @@ def test_three_ranks_share_each_update_and_one_fetches_the_layer(srun, tiny_llam
     torch.testing.assert_close(weights(tmp_path / "3/stage1.pth"), weights(tmp_path / "1/stage1.pth"))
 
 
-def test_five_samples_score_alike_on_1_2_and_3_ranks(srun, trained, tmp_path):
-    results = []
-    for ranks in 1, 2, 3:
-        out = tmp_path / f"{ranks}.json"
-        for rank in srun(ranks, "test", trained / "model.pth", "--ensemble", "--out", out):
-            rank.expect(0)
-        results.append(json.loads(out.read_text()))
-    for result in results[1:]:
-        assert (result["samples"], result["samples_sha256"]) == (5, results[0]["samples_sha256"])
-        for field in "forecast", "stage1", "persistence":
-            for score in "crps", "mse", "csi_m":
-                assert result[field][score] == pytest.approx(results[0][field][score], rel=1e-4)
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_five_samples_score_alike_on_any_number_of_ranks(srun, tiny_config, trained, tmp_path, ranks):
+    weights, out = trained / "model.pth", tmp_path / "scores.json"
+    for rank in srun(ranks, "test", weights, "--ensemble", "--out", out, config=tiny_config):
+        rank.expect(0)
+    result = json.loads(out.read_text())
+    alone = Scoring(read_config(tiny_config, {"work_dir": str(tmp_path)}), weights, None).score().summary
+    assert (result["samples"], result["samples_sha256"]) == (5, alone["samples_sha256"])
+    for field in "forecast", "stage1", "persistence":
+        for score in "crps", "mse", "csi_m":
+            assert result[field][score] == pytest.approx(alone[field][score], rel=1e-4)
 
 
 def test_ranks_validate_the_batch_statistics_that_are_saved_and_one_that_dies_stops_the_others(
-    srun, tiny_config, tmp_path
+    srun, unet_config, tmp_path
 ):
-    unet = {"_delete_": True, "type": "NowcastUNet", "widths": [4, 8]}
-    options = [f"model.stage1.network.{key}={value}" for key, value in unet.items()]
-    death = {"cue": ("Stage 1", "before_train_iter", 4), "signals": [SIGKILL]}
-    first, second = srun(2, "train", "--cfg-options", *options, last=death)
+    first, second = srun(2, "train", last={"cue": ("Training", "before_train_iter", 4), "signals": [SIGKILL]})
     second.expect(-SIGKILL)
-    assert first.expect(1).noted("update")[-1] == ("Stage 1", 4)
+    assert first.expect(1).noted("update")[-1] == ("Training", 4)
 
-    config = read_config(tiny_config, {"work_dir": str(tmp_path)})
-    config["model"] = torch.load(tmp_path / "last.pth")["config"]["model"]
-    config["test_evaluator"] = [{"type": "MSEMetric"}]
+    config = read_config(unet_config, {"work_dir": str(tmp_path)})
     alone = Scoring(config, tmp_path / "last.pth", members=1, split="val").score().summary["forecast"]["mse"]
     for rank in first, second:
         assert rank.noted("validation") == [(pytest.approx(alone, rel=1e-5),)]
@@ -123,10 +121,10 @@ def test_ranks_validate_the_batch_statistics_that_are_saved_and_one_that_dies_st
 def test_a_signal_to_one_rank_saves_and_stops_all_and_the_run_ends_as_an_unbroken_one(
     srun, tmp_path, assert_same_weights
 ):
-    for rank in srun(2, "train", last={"cue": ("Stage 2", "before_train_iter", 1), "signals": [SIGTERM]}):
-        assert rank.expect(143).noted("update")[-1] == ("Stage 2", 2)
+    for rank in srun(2, "train", last={"cue": ("Training", "before_train_iter", 1), "signals": [SIGTERM]}):
+        assert rank.expect(143).noted("update")[-1] == ("Training", 2)
     for rank in srun(2, "train", "--resume"):
-        assert rank.expect(0).noted("update")[0] == ("Stage 2", 3)
+        assert rank.expect(0).noted("update")[0] == ("Training", 3)
     for rank in srun(2, "train", folder=tmp_path / "unbroken"):
         rank.expect(0)
     assert_same_weights(tmp_path / "model.pth", tmp_path / "unbroken" / "model.pth")

@@ -51,6 +51,7 @@ def test_a_one_stage_model_is_fine_tuned(tiny_config, trained, tmp_path, weights
     assert_one_fresh_step(weights(source), weights(train({**config, "model": model})))
 
 
+@pytest.mark.slow
 def test_a_supplied_stage_1_is_not_trained(run, watch, trained, assert_same_weights):
     stages = set()
     watch(lambda runner: stages.add(runner.label))
@@ -95,7 +96,13 @@ def test_a_stage_2_that_does_not_gain_keeps_the_given_stage_1_too(
         validate(hook, runner, {hook.score: 0 if runner.label == "Stage 1" else 9})
 
     monkeypatch.setattr(BestWeightsHook, "after_val_epoch", only_stage_1_gains)
-    result = run({"load_from": str(trained / "model.pth"), "train_cfg.max_iters": 1})
+    result = run(
+        {
+            "load_from": str(trained / "model.pth"),
+            "train_cfg.max_iters": 1,
+            "val_dataloader.dataset.subset": 1,
+        }
+    )
     assert_same_weights(result, trained / "model.pth")
     tuned, given = (weights(folder / "stage1.pth")["network.out.bias"] for folder in (tmp_path, trained))
     assert not torch.equal(tuned, given)

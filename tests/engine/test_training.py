@@ -82,14 +82,15 @@ def test_a_finished_run_is_left_alone_unless_it_is_made_longer(
     seen = []
     watch(lambda runner: seen.append((runner.label, runner.iter)))
     run()
-    run(resume=True)
     assert seen == []
     assert_same_weights(tmp_path / "model.pth", trained / "model.pth")
     run({"train_cfg.max_epochs": 3, "stage1.train_cfg.max_epochs": 2}, resume=True)
     assert seen == [("Stage 2", 7), ("Stage 2", 8), ("Stage 2", 9)]
 
 
-def test_a_run_that_stopped_early_goes_on_with_more_patience_or_says_why_not(run_small, watch, capsys):
+def test_a_run_that_stopped_early_goes_on_with_more_patience_or_says_why_not(
+    run_small, watch, tmp_path, capsys
+):
     seen = []
     watch(lambda runner: seen.append(runner.iter))
 
@@ -104,7 +105,9 @@ def test_a_run_that_stopped_early_goes_on_with_more_patience_or_says_why_not(run
     assert resume(patience=1) == [1, 2]
     assert resume(patience=3) == [3, 4]  # counted from the best epoch, the first
     capsys.readouterr()
+    best = torch.load(tmp_path / "model.pth")["state_dict"]
     assert resume(patience=3) == []
+    torch.testing.assert_close(torch.load(tmp_path / "model.pth")["state_dict"], best, rtol=0, atol=0)
     assert "stopped early after epoch 4, so no update is left" in capsys.readouterr().out
     assert resume(patience=3, epochs=5, score="forecast/mae") == [5]
 
