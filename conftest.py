@@ -14,3 +14,9 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_itemcollected(item):
+    """Where the `gpu` fixture is a real GPU, `-m gpu` selects the tests that use it."""
+    if torch.cuda.is_available() and "gpu" in item.fixturenames:
+        item.add_marker(pytest.mark.gpu)

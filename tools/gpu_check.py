@@ -26,6 +26,9 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
     def tests(name: str, *selection: str) -> dict[str, list[str]]:
         return {name: ["-m", "pytest", "-v", "-m", "gpu", f"--junitxml={folder / name}.xml", *selection]}
 
+    def ignoring(*paths: str) -> list[str]:
+        return [f"--ignore={path}" for path in paths]
+
     def timings(name: str, cases: list[str], size: int, *options: str) -> dict[str, list[str]]:
         command = ["tools/benchmark.py", "attention", "--device", "cuda", *options]
         parts = {}
@@ -40,7 +43,7 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
     results = "tests/kernels/test_results.py"
     norms = "tests/kernels/test_norms.py"
     sizes = "tests/kernels/test_gpu.py"
-    model = "tests/methods/test_kernel_path.py"
+    model = [f"tests/methods/test_{name}.py" for name in ("kernel_path", "replay", "on_gpu")]
     cases = [case.name for case in all_cases()]
     # One case for each shape of tile is enough to judge the rule that picks a schedule.
     tiles = {
@@ -55,7 +58,7 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         **tests("self-check", "tests/kernels/test_backends.py"),
         **tests("kernel", results, "-k", "not other_types"),
         **tests("norm-kernels", norms),
-        **tests("model", model),
+        **tests("model", *model),
         **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
         **jobs("norms", "norms", "--peers", "eager"),
         **jobs("earthformer", "model"),
@@ -64,8 +67,8 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         **jobs("norms-compiled", "norms", "--peers", "compiled"),
         **jobs("earthformer-compiled", "model", "--only", "SEVIR", "--peers", "compiled"),
         **tests("sizes", sizes),
-        **tests("operator", "tests/kernels", *[f"--ignore={path}" for path in (results, norms, sizes)]),
-        **tests("package", "tests", "--ignore=tests/kernels", f"--ignore={model}"),
+        **tests("operator", "tests/kernels", *ignoring(results, norms, sizes)),
+        **tests("package", "tests", *ignoring("tests/kernels", *model)),
         **tests("types", results, "-k", "other_types"),
         **timings("compiled", cases, 6, "--batch", "16", "--peers", *COMPILED),
         **timings("schedules", list(tiles.values()), 4, "--batch", "16", "--peers", *SCHEDULES),

@@ -147,7 +147,7 @@ class UpdateLoop(BaseLoop):
         all_reduce(loss)
         # The update's one wait for the GPU.
         mean_loss, norm, agreed_signal = torch.stack([loss, gradient_norm.to(loss), signal]).tolist()
-        self.agreed_signal = int(agreed_signal)
+        self.agreed_signal = int(agreed_signal) if self.order.ranks > 1 else self.stop_request.signal
         if not math.isfinite(mean_loss + norm):
             raise ConfigError(
                 f"The loss or its gradient is not finite at update {self.iter + 1}, so training stops "

@@ -175,11 +175,12 @@ class Method(BaseMethod):
         observed = fill_gaps(codes).to(self.device, non_blocking=True)
         covered = (codes[-1] != MISSING).to(self.device, non_blocking=True)
         flow = motion_of(observed)
-        motion = flow[0].cpu() * speed_of_one_pixel(pixel_km, self.scale.minutes)
+        speed = speed_of_one_pixel(pixel_km, self.scale.minutes).to(self.device, non_blocking=True)
+        # These copies from a GPU are complete once the next one of the members is.
+        motion = (flow[0] * speed).to("cpu", non_blocking=True)
         unseen_at_each_step = unseen_air(covered, flow)
         for forecast in self._rounds(observed, leads, members, seed):
             for at_lead in forecast.unbind(dim=1):
-                # This copy from a GPU is complete once that of the members is.
                 unseen = next(unseen_at_each_step).to("cpu", non_blocking=True)
                 yield Lead(to_linear(at_lead, members), unseen, motion)
 

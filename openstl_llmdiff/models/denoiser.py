@@ -60,16 +60,16 @@ class Modulation(nn.Module):
 class Features(NamedTuple):
     """A convolution's output `values` (B, T, H, W, C), and its `bias` (C,), which has not been added.
 
-    cuDNN adds a bias in a pass of its own. A linear layer that reads the features can add it to its own bias.
+    cuDNN adds a bias in a pass of its own. A linear layer L that reads the features can do without:
+    L(values + bias) is its product with `values`, with L(bias) in place of its own bias.
     """
 
     values: Tensor
     bias: Tensor
 
-    def bias_through(self, linear: nn.Linear) -> Tensor:
-        """The bias with which `linear` reads `values`, or patches of them, as if ours had been added."""
-        pixels = linear.in_features // len(self.bias)
-        return linear.bias + linear.weight @ self.bias.repeat(pixels)
+    def patch_bias(self, side: int) -> Tensor:
+        """The bias of a folded patch of `side` x `side` pixels."""
+        return torch.cat([self.bias] * side**2)
 
 
 class ConvBlock(nn.Module):
@@ -201,7 +201,8 @@ class Denoiser(nn.Module, HasKernel):
         merge, expand = cast(nn.Linear, self.merges[stage]), cast(nn.Linear, self.expands[stage])
         # The linear layer on each patch runs as a strided convolution, which needs no folded copy.
         kernel = merge.weight.unflatten(1, (side, side, -1)).permute(0, 3, 1, 2)
-        merged = F.conv2d(as_images(skip.values), kernel, skip.bias_through(merge), stride=side)
+        skip_bias = skip.patch_bias(side)
+        merged = F.conv2d(as_images(skip.values), kernel, merge(skip_bias), stride=side)
         down = self.convs_down[stage](as_tokens(merged, len(embedding)), embedding)
 
         if stage + 1 < len(self.scales):
@@ -212,7 +213,7 @@ class Denoiser(nn.Module, HasKernel):
             tokens = tokens + self.from_tokens(attended)
 
         up = self.convs_up[stage](tokens, embedding)
-        return F.linear(up.values, expand.weight, up.bias_through(expand) + skip.bias.repeat(side * side))
+        return F.linear(up.values, expand.weight, expand(up.bias) + skip_bias)
 
     def _attend(self, tokens: Tensor, embedding: Tensor, memory: Sequence[Tensor]) -> Tensor:
         """The U of the transformer's levels."""

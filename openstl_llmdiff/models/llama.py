@@ -16,6 +16,7 @@ from torch.func import functional_call
 from openstl_llmdiff.core.errors import CheckpointError
 
 RMS_EPSILON = 1e-6  # LLaMA's own
+ATTENTION_NAME = "openstl_llmdiff_unmasked"  # in transformers' registry
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,13 @@ class FrozenLlama(nn.Module):
     """
 
     def __init__(self, layer: LlamaLayer) -> None:
-        from transformers import LlamaConfig
+        from transformers import AttentionInterface, LlamaConfig
         from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
         super().__init__()
         self.record = {"source": layer.source, "layer": layer.index, "sha256": layer.sha256}
-        config = LlamaConfig(**layer.settings, attn_implementation="sdpa")
+        AttentionInterface.register(ATTENTION_NAME, _unmasked_attention)
+        config = LlamaConfig(**layer.settings, attn_implementation=ATTENTION_NAME)
         self.width = config.hidden_size
         with torch.device("meta"):  # so that no weight can be left random
             self.layer = LlamaDecoderLayer(config, layer_idx=0)
@@ -86,8 +88,20 @@ class FrozenLlama(nn.Module):
         # since a CPU without bf16 instructions multiplies them several times slower than float32.
         weights = {name: weight.to(tokens.dtype) for name, weight in self.layer.named_parameters()}
         unrotated = tokens.new_ones(1, 1, 1), tokens.new_zeros(1, 1, 1)  # cosine and sine of angle 0
-        options = {"position_embeddings": unrotated, "is_causal": False}
-        return functional_call(self.layer, weights, (tokens,), options)
+        return functional_call(self.layer, weights, (tokens,), {"position_embeddings": unrotated})
+
+
+def _unmasked_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
+) -> tuple[Tensor, None]:
+    """Queries (B, heads, N, D), and keys and values with as many or fewer heads -> (B, N, heads, D).
+
+    Heads that share their keys become one longer sequence of queries. Given fewer key heads than query
+    heads, CUDA has no fused kernel in float32, and would store all N x N weights.
+    """
+    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+    attended = F.scaled_dot_product_attention(grouped, k, v, scale=scaling)
+    return attended.reshape(q.shape).transpose(1, 2), None
 
 
 def _hide_weights(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -18,24 +18,24 @@ def self_check():
 
 
 @pytest.fixture
-def gpu(monkeypatch, self_check):
+def card(monkeypatch, self_check):
     """A GPU that only answers questions. Its `checks` are the states in which the self-check was started."""
-    gpu = SimpleNamespace(major=8, error=None, checks=[])
+    card = SimpleNamespace(major=8, error=None, checks=[])
 
     def check_kernels(device, dtype):
-        gpu.checks.append((device, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")))
-        if gpu.error:
-            raise gpu.error
+        card.checks.append((device, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")))
+        if card.error:
+            raise card.error
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(self_check, "check_kernels", check_kernels)
     monkeypatch.setattr(backends, "_self_check_failures", {})
     backends._warn_once.cache_clear()
-    return gpu
+    return card
 
 
-def test_auto_picks_the_kernels_on_cuda_only(gpu, monkeypatch):
+def test_auto_picks_the_kernels_on_cuda_only(card, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     chosen = [resolve_backend("auto", torch.device(name)) for name in ("cuda:0", "cpu", "mps")]
     assert chosen == ["triton", "torch", "torch"]
@@ -43,16 +43,16 @@ def test_auto_picks_the_kernels_on_cuda_only(gpu, monkeypatch):
         resolve_backend("triton", torch.device("cpu"))
 
 
-def test_each_gpu_is_checked_once_and_outside_the_callers_modes(gpu):
+def test_each_gpu_is_checked_once_and_outside_the_callers_modes(card):
     second = torch.device("cuda", 1)
     with torch.inference_mode(), torch.autocast("cpu"):
         for device in GPU, GPU, second:
             resolve_backend("auto", device)
-    assert gpu.checks == [(GPU, True, False), (second, True, False)]
+    assert card.checks == [(GPU, True, False), (second, True, False)]
 
 
-def test_a_failed_self_check_gives_one_warning_and_the_plain_path(gpu):
-    gpu.error = RuntimeError("Failed to find C compiler.\nA long log")
+def test_a_failed_self_check_gives_one_warning_and_the_plain_path(card):
+    card.error = RuntimeError("Failed to find C compiler.\nA long log")
     with pytest.warns(
         RuntimeWarning, match=r"on cuda:0 \(RuntimeError: Failed to find C compiler.\)"
     ) as caught:
@@ -62,13 +62,13 @@ def test_a_failed_self_check_gives_one_warning_and_the_plain_path(gpu):
         resolve_backend("triton", GPU)
 
 
-def test_auto_takes_the_plain_path_below_sm_80_and_on_rocm(gpu, monkeypatch):
-    gpu.major = 7
+def test_auto_takes_the_plain_path_below_sm_80_and_on_rocm(card, monkeypatch):
+    card.major = 7
     assert resolve_backend("auto", GPU) == "torch"
-    gpu.major = 9
+    card.major = 9
     monkeypatch.setattr(torch.version, "hip", "6.4")
     assert resolve_backend("auto", GPU) == "torch"
-    assert gpu.checks == []
+    assert card.checks == []
 
 
 def test_auto_takes_the_plain_path_past_a_kernels_limits(monkeypatch):

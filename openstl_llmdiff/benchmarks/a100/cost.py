@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 # From NVIDIA's data sheet for the 40 GB card.
 BYTES_PER_SECOND = 1555e9
@@ -61,7 +60,13 @@ def count(call: Callable[[], object]) -> Cost:
 
 def tensors_in(values: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    if not isinstance(values, list | tuple):
+        return []
+    return [x for value in values for x in tensors_in(value)]
 
 
 def on_device(values: Any) -> list[Tensor]:

@@ -64,10 +64,10 @@ def dropout(x: Tensor, share: float, train: bool) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    """`scaled_dot_product_attention`, assuming that CUDA has a fused kernel for any call with four axes."""
+    """`scaled_dot_product_attention`, assuming that CUDA has a fused kernel for four axes and equal heads."""
     if mask is not None and not mask.is_floating_point():
         mask = mask.to(q.dtype).log()
-    if on_device(q) and q.ndim == 4:
+    if on_device(q) and q.ndim == 4 and q.shape[1] == k.shape[1]:
         return aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, *args)[0]
     return aten._scaled_dot_product_attention_math(q, k, v, mask, *args, **kwargs)[0]
 

@@ -37,7 +37,7 @@ class SampleLogHook(Hook):
             self.ids.add(str(sample_id))
             self.members = len(fields["forecast"])
             if sample_id == self.example_id:
-                members = to_codes(fields["forecast"])
+                members = to_codes(fields["forecast"]).cpu()
                 rows = {"member": members[0], "mean": ensemble_mean(members)}
                 rows |= {"observed": observed, "truth": fields["truth"]}
                 # Rounding down keeps every pixel on its side of the colour levels.
