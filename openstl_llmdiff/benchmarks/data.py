@@ -1,4 +1,4 @@
-"""The data benchmark: windows from SEVIR's files in the page cache, beside the reference loader."""
+"""The data benchmark: SEVIR's windows beside the reference loader, and services' files beside pysteps."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from openstl_llmdiff.benchmarks.contest import SHAPES, chosen, contest, require_close
+from openstl_llmdiff.benchmarks.reading import PRODUCTS, compare_reading
 from openstl_llmdiff.benchmarks.reference import reference_module
 from openstl_llmdiff.benchmarks.report import OURS, REFERENCE, Options, Result
 from openstl_llmdiff.core.scale import to_unit
@@ -18,9 +19,13 @@ STORED = {"SEVIR": (49, 12), "SEVIR-LR": (25, 6), "240x176": (33, 8)}  # An even
 
 
 def run(options: Options) -> Iterator[list[Result]]:
+    """The results of each size of SEVIR, and then of each service's format. Files are in the page cache."""
     for case in chosen(SHAPES, options):
         with TemporaryDirectory() as root:
             yield _compare(case, Path(root), options)
+    for case in chosen(PRODUCTS, options):
+        with TemporaryDirectory() as folder:
+            yield compare_reading(case, Path(folder), options)
 
 
 def _compare(case: str, root: Path, options: Options) -> list[Result]:

@@ -14,6 +14,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.grid import Grid, check_shape
 from openstl_llmdiff.radar.projection import (
     LONGITUDE_LATITUDE,
+    TEXT_ATTRIBUTES,
     crs_of_mapping,
     grid_mapping,
     ground_sides,
@@ -52,6 +53,7 @@ def grid_of(
     """
     y, x = map(str, frame.dims[::-1] if _is_x_first(frame) else frame.dims)
     coords = _numeric_coordinates(frame, y, x)
+    _complete_units(coords, (y, x), mapping)
     north, east = _along(coords, y, "Y"), _along(coords, x, "X")
     row_step = -1 if _spacing(north, y, source) > 0 else 1
     column_step = -1 if _spacing(east, x, source) < 0 else 1
@@ -63,11 +65,20 @@ def grid_of(
         )
     grid = Grid(coords, (y, x), (frame.sizes[y], frame.sizes[x]), (row_step, column_step), sides)
 
+    if crs is not None and north is not None and east is not None:
+        # Other programs place a grid by its axes' own coordinates.
+        coords = coords.assign_coords(
+            {y: north.variable.to_base_variable(), x: east.variable.to_base_variable()}
+        )
+        mapping = grid_mapping(crs)
+    elif mapping:
+        # No coordinates are in this projection, so it is passed on without the text that would place them.
+        mapping = {key: value for key, value in mapping.items() if key not in TEXT_ATTRIBUTES}
     coords = coords.isel(grid.turn, missing_dims="ignore")
     for name in coords.coords:
         coords[name].attrs = _cf_attributes(coords[name], {y: "Y", x: "X"}.get(str(name)))
-    if attrs := mapping if crs is None else grid_mapping(crs):
-        coords = coords.assign_coords(crs=((), np.int32(0), attrs))
+    if mapping and (crs is not None or "grid_mapping_name" in mapping):
+        coords = coords.assign_coords(crs=((), np.int32(0), mapping))
     return replace(grid, coords=coords)
 
 
@@ -101,6 +112,8 @@ def image_grid(
     import xarray as xr
 
     crs = parse_projection(projection)
+    if not (crs.is_geographic or crs.is_projected):
+        raise ValueError("its projection is not a map's")
     if not np.isfinite([x_edges, y_edges]).all() or x_edges[0] == x_edges[1] or y_edges[0] == y_edges[1]:
         raise ValueError("its corners enclose no area")
     if crs.is_geographic:
@@ -132,6 +145,21 @@ def _numeric_coordinates(frame: xr.DataArray, y: str, x: str) -> xr.Dataset:
             for axis in range(coords[name].ndim):
                 coords[name] = coords[name].copy(data=np.unwrap(coords[name], period=360, axis=axis))
     return coords
+
+
+def _complete_units(coords: xr.Dataset, dims: tuple[str, str], mapping: Mapping[str, Any] | None) -> None:
+    """Axes that state no units are in those of their projection's WKT."""
+    axes = [coords[dim] for dim in dims if dim in coords and "units" not in coords[dim].attrs]
+    if len(axes) < 2 or not mapping or "crs_wkt" not in mapping or any(map(_is_counter, axes)):
+        return
+    unit_km = unit_km_of(parse_projection(mapping["crs_wkt"]))
+    if units := {None: "degrees", 0.001: "m", 1: "km"}.get(unit_km):
+        for dim in dims:
+            coords[dim].attrs.setdefault("units", "degrees" if _in_degrees(coords[dim]) else units)
+
+
+def _is_counter(coordinate: xr.DataArray) -> bool:
+    return np.array_equal(coordinate.values, np.arange(coordinate.size))
 
 
 def axis_of(name: object, attrs: Mapping[Any, Any]) -> str | None:
@@ -179,7 +207,7 @@ def _along(coords: xr.Dataset, dim: str, axis: str) -> xr.DataArray | None:
     others = [c for c in coords.coords.values() if dim in c.dims and _axis(c) == axis]
     measures = [*filter(_km_per_unit, others), *filter(_in_degrees, others)]
     # Row numbers grow southwards, so they say nothing of where north is.
-    is_counter = own is not None and np.array_equal(own, np.arange(own.size))
+    is_counter = own is not None and _is_counter(own)
     return next(iter(measures), None if is_counter else own)
 
 
@@ -197,17 +225,16 @@ def _crs(
     stated: Mapping[str, Any] | None, north: xr.DataArray | None, east: xr.DataArray | None
 ) -> pyproj.CRS | None:
     """The projection in which these two coordinates are given."""
-    from pyproj.exceptions import CRSError
-
     if north is None or east is None or north.ndim != 1 or east.ndim != 1:
         return None
     unit_km = _km_per_unit(east)
     try:
         crs = crs_of_mapping(stated, unit_km) if stated else None
-    except (CRSError, KeyError, TypeError, ValueError):  # an incomplete mapping is passed on as it is
+    except (RuntimeError, KeyError, TypeError, ValueError):  # pyproj's, for an incomplete mapping
         return None
     if unit_km:
-        return in_unit(crs, unit_km) if crs is not None and not crs.is_geographic else None
+        fits = crs is not None and not crs.is_geographic and unit_km == _km_per_unit(north)
+        return in_unit(crs, unit_km) if fits else None
     if not _in_degrees(east):
         return None
     if crs is not None and crs.is_geographic:
@@ -268,6 +295,7 @@ def _cf_attributes(coordinate: xr.DataArray, axis: str | None) -> dict[str, obje
     elif axis and _km_per_unit(coordinate):
         kept |= {"standard_name": f"projection_{axis.lower()}_coordinate"}
         kept["units"] = "km" if _km_per_unit(coordinate) == 1 else "m"
-    if axis:
+    # GDAL takes an axis X in km for a longitude, and moves it by 360 if it lies between 180 and 540.
+    if axis and (axis, kept.get("units")) != ("X", "km"):
         kept["axis"] = axis
     return {"long_name": str(coordinate.name), **kept}

@@ -19,6 +19,7 @@ class Coding:
         nodata: Stored numbers that mean no coverage.
         undetect: Stored numbers that mean dry, which may include NaN. These win over `nodata`.
         valid: Stored numbers outside this range, both ends included, mean no coverage.
+        levels: The value of each stored number from 0, for a scale that is not linear.
     """
 
     gain: float = 1
@@ -26,6 +27,7 @@ class Coding:
     nodata: tuple[float, ...] = ()
     undetect: tuple[float, ...] = ()
     valid: tuple[float, float] = (-np.inf, np.inf)
+    levels: tuple[float, ...] = ()
 
     def corrected(self, nodata: float | None, undetect: float | None) -> Self:
         """With the two numbers that a user may state. They overrule what the file says of them."""
@@ -42,7 +44,7 @@ class Coding:
         with np.errstate(over="ignore", invalid="ignore"):
             is_scaled = (self.gain, self.offset) != (1, 0)
             values = stored * np.float64(self.gain) + self.offset if is_scaled else stored
-            values = values.astype(np.float32)
+            values = (np.take(self.levels, stored) if self.levels else values).astype(np.float32)
             for number in self.nodata:
                 values[_equals(stored, number)] = np.nan
             if np.isfinite(self.valid).any():

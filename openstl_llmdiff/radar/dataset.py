@@ -1,5 +1,6 @@
 """Radar files as a lazy xarray Dataset."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -15,6 +16,9 @@ from openstl_llmdiff.radar.listing import Inputs
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import OPTIONS, Reading
 from openstl_llmdiff.radar.screening import Screen, as_warning
+
+_READING = threading.Lock()
+"""dask reads on several threads, which the NetCDF library does not survive."""
 
 
 def open_radar(inputs: Inputs, **options: Any) -> xr.Dataset:
@@ -60,7 +64,7 @@ def _as_dataset(radar: Radar, frames: list[Frame], reading: Reading) -> xr.Datas
     attrs: dict[str, Any] = {"long_name": quantity.title, "units": quantity.cf_units, **grid.mapping}
     if quantity.standard_name:
         attrs["standard_name"] = quantity.standard_name
-    if reading.pixel_km or not grid.coords.dims:
+    if reading.pixel_km or frames[-1].units.coded or not grid.coords.dims:
         attrs["pixel_km"] = grid.pixel_km
     values = indexing.LazilyIndexedArray(_LazyFrames(frames, grid.shape, grid.steps))
     times = np.array([frame.time for frame in frames], dtype="datetime64[ns]")
@@ -87,5 +91,7 @@ class _LazyFrames(BackendArray):
         pixels_shape = np.broadcast_to(0, self.shape[1:])[pixels].shape
         values = np.empty((times.size, *pixels_shape), self.dtype)
         for position, index in enumerate(np.ravel(times)):
-            values[position] = self.frames[index].linear()[:: self.steps[0], :: self.steps[1]][pixels]
+            with _READING:
+                frame = self.frames[index].linear()
+            values[position] = frame[:: self.steps[0], :: self.steps[1]][pixels]
         return values.reshape(times.shape + pixels_shape)

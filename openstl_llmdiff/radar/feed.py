@@ -20,6 +20,7 @@ from openstl_llmdiff.radar.times import MINUTE, from_iso, show, time_in_name
 
 _JITTER = np.timedelta64(59, "s")
 """A name has whole minutes, and a header may have seconds."""
+_NO_TIME = np.timedelta64(0, "s")
 _MOST_FAILURES = 200
 """After this many files in a row that fail, a folder is not searched further back."""
 _FEW_FILES = 16
@@ -58,15 +59,14 @@ def observe_files(
     radar = feed.recent(needs.history)
     with suppress(DataError):
         observation = observe(radar, needs, issue_time)
-    if (
-        observation is None
-        or observation.warnings
-        or observation.ages[0] + observation.minutes <= needs.history
-    ):
-        # The feed has stumbled, so the frames that the method needs may lie further back.
-        longer = feed.recent(needs.history + LONGEST_SETBACK, mention=needs.history)
-        if observation is None or len(longer.frames) > len(radar.frames):
-            observation = observe(longer, needs, issue_time)
+    # If the feed has stumbled, the frames that the method needs may lie further back.
+    if observation is None:
+        observation = observe(feed.recent(needs.history, LONGEST_SETBACK), needs, issue_time)
+    elif observation.ages[0] + observation.minutes <= needs.history:
+        with suppress(DataError):
+            longer = feed.recent(needs.history, LONGEST_SETBACK)
+            if len(longer.frames) > len(radar.frames):
+                observation = observe(longer, needs, issue_time)
     if max_age is not None:
         _refuse_stale(observation, max_age)
     return observation
@@ -102,9 +102,9 @@ class _Feed:
         self.end: np.datetime64 | None = None
         """The newest time found so far, up to the issue time."""
 
-    def recent(self, minutes: float, mention: float | None = None) -> Radar:
-        """The frames of the last `minutes`, with the files left out in the last `mention` minutes."""
-        reach = np.timedelta64(round(minutes * 60), "s")
+    def recent(self, minutes: float, margin: float = 0) -> Radar:
+        """The frames of the last `minutes` and of a `margin` before, in which faults are not mentioned."""
+        reach = np.timedelta64(round((minutes + margin) * 60), "s")
         self._walk(self._from_issue_time(), reach)
         self._walk(self.by_age, reach)
         if self.by_age and not self._ages_agree_with_headers(reach):
@@ -112,8 +112,11 @@ class _Feed:
                 self._open(entry)
         if self.end is None:
             return self.opener.radar()
-        self._refuse_if_down(self.end)
-        since = self.end - np.timedelta64(round((mention or minutes) * 60), "s") - _JITTER
+        # Files after the issue time may be on another grid.
+        parts = self.opener.parts.items()
+        self.opener.parts = {entry: part for entry, part in parts if part.times[0] <= self.end}
+        self._refuse_if_down()
+        since = self.end - np.timedelta64(round(minutes * 60), "s") - _JITTER
         return self.opener.radar(lambda entry: self._is_recent(entry, since))
 
     def _open(self, entry: Entry) -> np.ndarray | None:
@@ -133,32 +136,30 @@ class _Feed:
             if self.stamps[entry] <= self.issue_time:
                 break
             if part := self.opener.open(entry):
-                ahead = max(self.stamps[entry] - part.times[0], np.timedelta64(0, "s"))
-                if part.times[0] > self.issue_time + _JITTER:
-                    del self.opener.parts[entry]
+                ahead = max(self.stamps[entry] - part.times[0], _NO_TIME)
                 latest = self.issue_time + ahead + _JITTER
                 return [entry for entry in self.by_name if self.stamps[entry] <= latest] or self.by_name[-1:]
         return self.by_name
 
     def _walk(self, entries: list[Entry], reach: np.timedelta64) -> None:
         """Open `entries`, which are newest first, until the frames go back by `reach`."""
-        oldest_name, failures = None, 0
+        oldest_name, frames, failures = None, 0, 0
         for entry in entries:
             stamp = self.stamps.get(entry)
-            if failures >= _MOST_FAILURES or (
-                stamp is not None and oldest_name is not None and stamp < oldest_name
-            ):
+            if failures >= _MOST_FAILURES or (oldest_name is not None and stamp < oldest_name):
                 return
             times = self._open(entry)
             failures = failures + 1 if times is None and stamp is not None else 0
             if times is None or not len(times) or self.end is None:
                 continue
+            frames += len(times)
             lacking = times[0] - (self.end - reach)
             if stamp is None and lacking < -_JITTER:
                 return
-            if stamp is not None and (len(times) == 1 or lacking <= 0):
+            # One frame alone may be a stray, and the name of a long file says little of the next one's.
+            if stamp is not None and frames > 1 and (len(times) == 1 or lacking <= _NO_TIME):
                 # Files that share this name's time, such as a packed copy, are still opened.
-                oldest_name = stamp - max(lacking + _JITTER, np.timedelta64(0, "s"))
+                oldest_name = stamp - max(lacking + _JITTER, _NO_TIME)
 
     def _ages_agree_with_headers(self, reach: np.timedelta64) -> bool:
         """Copying a folder gives its files new modification times, in the order of the copy."""
@@ -177,17 +178,16 @@ class _Feed:
             self.opener.parts.pop(entry, None)
         return True
 
-    def _refuse_if_down(self, end: np.datetime64) -> None:
+    def _refuse_if_down(self) -> None:
         """Refuse to fall back on old files when the feed's own newer ones cannot be used."""
-        sound = [entry for entry in self.opener.parts if entry in self.stamps]
-        if not sound or self.issue_time is not None:
+        parts = self.opener.parts
+        newest = max(parts, key=lambda entry: parts[entry].times[-1])
+        if newest not in self.stamps or self.issue_time is not None:
             return
-        newest = max(sound, key=self.stamps.__getitem__)
+        length = parts[newest].times[-1] - parts[newest].times[0]
+        too_late = self.stamps[newest] + length + LONGEST_SETBACK * MINUTE
         for entry in self.opener.damaged([newest]):
-            is_later = (
-                entry in self.stamps and self.stamps[entry] - self.stamps[newest] > LONGEST_SETBACK * MINUTE
-            )
-            if is_later and entry.family == newest.family and end <= self.opener.parts[newest].times[-1]:
+            if entry.family == newest.family and self.stamps.get(entry, too_late) > too_late:
                 raise self.opener.failures[entry]
 
     def _is_recent(self, entry: Entry, since: np.datetime64) -> bool:

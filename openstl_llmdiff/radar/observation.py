@@ -10,11 +10,11 @@ from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid
-from openstl_llmdiff.radar.plausibility import check_rain_is_not_scaled_down
+from openstl_llmdiff.radar.plausibility import check_dry_is_not_missing, check_rain_is_not_scaled_down
 from openstl_llmdiff.radar.reading import option
 from openstl_llmdiff.radar.screening import Screen, as_warning
 from openstl_llmdiff.radar.selection import absent_times, select
-from openstl_llmdiff.radar.times import MINUTE, after, show
+from openstl_llmdiff.radar.times import MINUTE, Times, after, show
 
 LONGEST_SETBACK = 60
 """Minutes by which faulty frames may move the issue time back. After that the feed counts as down."""
@@ -84,8 +84,9 @@ def observe(radar: Radar, needs: InputNeeds, issue_time: np.datetime64 | None = 
     frames = [screen.radar.frames[index] for index in chosen]
     for frame in frames:
         frame.require_quantity(needs.quantity)
-    values = np.stack([screen.values(index) for index in chosen])
+    values = screen.take(chosen)
     check_rain_is_not_scaled_down(values, frames[-1].units, radar.name)
+    check_dry_is_not_missing(values, frames[-1].coding, radar.name)
     times = radar.times[chosen]
     absent = absent_times(radar.times, times, minutes) if radar.dated else []
     gaps = [f"There is no frame at {show(time)}." for time in absent]
@@ -112,8 +113,7 @@ def _sound_frames(
     while True:
         remaining = screen.remaining
         faults = [*screen.faults[::-1], *radar.skipped]
-        setback = (radar.times[-1] - radar.times[remaining[-1]]) / MINUTE if len(remaining) else np.inf
-        if setback > LONGEST_SETBACK:
+        if not len(remaining) or _is_lost(radar.times, radar.times[remaining], issue_time):
             raise DataError(faults[0])
         try:
             positions, minutes = select(radar.times[remaining], needs, issue_time, radar.name)
@@ -123,6 +123,13 @@ def _sound_frames(
             raise DataError(f"{as_warning(faults[0]).removesuffix('.')}, and then {error}") from error
         if screen.passes(remaining[positions]):
             return remaining[positions], minutes
+
+
+def _is_lost(times: Times, remaining: Times, issue_time: np.datetime64 | None) -> bool:
+    """Whether the frame of a given issue time has been left out, or else all recent ones have."""
+    if issue_time is not None:
+        return issue_time in times and issue_time not in remaining
+    return bool((times[-1] - remaining[-1]) / MINUTE > LONGEST_SETBACK)
 
 
 def _in_terms_of(radar: Radar, needs: InputNeeds) -> Radar:

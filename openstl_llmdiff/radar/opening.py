@@ -97,7 +97,7 @@ class Opener:
     def damaged(self, sound: Sequence[Entry]) -> list[Entry]:
         """The files that failed, but for forecasts and for those that are foreign to the `sound` ones."""
         families = {entry.family for entry in sound}
-        suffixes = {Path(family).suffix for family in families}
+        suffixes = {Path(family).suffix for family in families} - {""}
         return [
             entry
             for entry, error in self.failures.items()
@@ -126,8 +126,6 @@ class Opener:
     def _first_failure(self) -> DataError:
         """The most telling one: that of a radar file, before that of a forecast or a foreign file."""
         errors = list(self.failures.values())
-        if len(errors) > 1 and all(isinstance(error, OwnForecastError) for error in errors):
+        if all(isinstance(error, OwnForecastError) for error in errors):
             return DataError("The input holds only forecasts that llmdiff wrote; name observed radar.")
-        if isinstance(errors[0], OwnForecastError) and len(errors) == 1:
-            return DataError(f"The input holds only forecasts: {errors[0]}")
         return min(errors, key=lambda e: (isinstance(e, UnknownFormatError), isinstance(e, NotObservedError)))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.units import Units
+from openstl_llmdiff.radar.coding import Coding
 from openstl_llmdiff.radar.reading import option
 
 WET = 0.05
@@ -16,6 +17,10 @@ HEAVIEST = 1000
 LOWEST_MARKER = 95
 """A high number that marks missing pixels is at least this: 95.5 dBZ, 255, 999, 65535."""
 SAMPLE_PIXELS = 2**14
+FEWEST_DRY = 0.25
+"""Dry pixels are at least this share of a frame, so a rarer marker is taken for no coverage."""
+_FAINTEST, _STRONGEST = 1 / 3600, 150 / 3600
+"""1 and 150 mm/h in kg m-2 s-1, between which the peak of a field of rain lies."""
 
 
 def sample_of(frame: np.ndarray) -> np.ndarray:
@@ -49,7 +54,7 @@ def check_values(values: NDArray[np.float32], units: Units, source: str) -> None
             f"give the right units with {option('units')}, or the value for no coverage with --nodata."
         )
     is_possible = units.is_possible(values)
-    if (~is_possible).mean() >= 0.25 and not _has_dry_floor(rates[is_possible]):
+    if (~is_possible).mean() >= FEWEST_DRY and not _has_dry_floor(rates[is_possible]):
         markers = " and ".join(f"{marker:g}" for marker in np.unique(values[~is_possible])[:3])
         raise DataError(
             f"{source} is filled with {markers}, and does not say what is dry and what is not covered; "
@@ -65,14 +70,35 @@ def check_rain_is_not_scaled_down(frames: NDArray[np.float32], units: Units, sou
     if units.quantity == "reflectivity" or (frames[-1] >= WET).any():
         return
     faint = frames[frames > 0]
-    heaviest_flux, lightest_flux = 150 / 3600, 1 / 3600
-    if len(faint) and lightest_flux < faint.max() < heaviest_flux and np.median(faint) < 10 * lightest_flux:
-        levels = np.unique(faint)
-        if len(levels) >= 20 and levels[0] < lightest_flux / 2:
-            raise DataError(
-                f"{source} holds impossibly faint rain if it is {units}, up to {faint.max():.2g} mm/h; "
-                f"give the right units with {option('units')}, such as 'kg m-2 s-1'."
-            )
+    if not len(faint) or not _FAINTEST < faint.max() < _STRONGEST:
+        return
+    # Drizzle that a radar has measured lies on a few steps above its threshold.
+    levels = np.unique(faint)
+    if len(levels) >= 20 and levels[0] < _FAINTEST / 2:
+        raise DataError(
+            f"{source} holds impossibly faint rain if it is {units}, up to {faint.max():.2g} mm/h; "
+            f"give the right units with {option('units')}, such as 'kg m-2 s-1'."
+        )
+
+
+def check_dry_is_not_missing(frames: NDArray[np.float32], coding: Coding, source: str) -> None:
+    """Refuse (T, H, W) mm/h in which nothing is dry, and what is missing moves with the rain.
+
+    Py-ART and Radx mask pixels without an echo, and a fill value of 0 hides dry ones. The forecast would
+    be missing wherever it does not rain already.
+    """
+    samples = np.stack([sample_of(frame) for frame in frames])
+    covered = ~np.isnan(samples)
+    if len(frames) < 2 or covered.mean() > 0.5 or _has_dry_floor(samples[covered]):
+        return
+    before, after = covered[:-1], covered[1:]
+    gained, lost = (after & ~before).sum(axis=(1, 2)), (before & ~after).sum(axis=(1, 2))
+    if (np.minimum(gained, lost) > 0.01 * before.sum(axis=(1, 2))).all():
+        marker = coding.nodata[0] if coding.nodata else np.nan
+        raise DataError(
+            f"{source} has no dry pixels, and its missing ones move with the rain; if they are dry, "
+            f"give --undetect={marker:.10g}, or fill them in an array."
+        )
 
 
 def _has_dry_floor(rates: NDArray[np.float32]) -> bool:

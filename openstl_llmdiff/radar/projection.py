@@ -103,8 +103,6 @@ def project(crs: pyproj.CRS, lon: list[float], lat: list[float]) -> tuple[list[f
 
     if crs.is_geographic:
         return lon, lat
-    if crs.is_bound:
-        return pyproj.Transformer.from_crs(LONGITUDE_LATITUDE, crs, always_xy=True).transform(lon, lat)
     return pyproj.Proj(crs)(lon, lat)
 
 

@@ -5,13 +5,15 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.frames import Radar
-from openstl_llmdiff.radar.plausibility import WET
+from openstl_llmdiff.radar.plausibility import WET, sample_of
 from openstl_llmdiff.radar.times import show
 
 RAIN = 0.5
 """mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
 WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
 """Rain over this share of the covered area, or over this many km², does not end in one step."""
+CLUTTER_SHARE = 0.002
+"""A frame is empty even if specks of this share of the earlier rain's area remain."""
 PICTURE_PIXELS, PICTURE_LEVELS = 50, 4
 """With fewer wet pixels or distinct rates, two frames can be equal by chance, as under fixed clutter."""
 
@@ -44,6 +46,14 @@ class Screen:
         if index not in self._values:
             self._values[index] = self.radar.frames[index].linear()
         return self._values[index]
+
+    def take(self, chosen: NDArray[np.intp]) -> NDArray[np.float32]:
+        """(T, H, W). Each frame is let go as it is copied, so that large ones are not held twice."""
+        frames = np.empty((len(chosen), *self.radar.grid.shape), dtype=np.float32)
+        for position, index in enumerate(chosen):
+            frames[position] = self.values(index)
+            del self._values[index]
+        return frames
 
     def passes(self, chosen: NDArray[np.intp]) -> bool:
         """Whether the `chosen` frames, oldest first, are all sound. Those that are not are left out."""
@@ -108,7 +118,9 @@ class Screen:
 
 
 def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
-    return bool(((first == second) | (np.isnan(first) & np.isnan(second))).all())
+    # The samples nearly always differ, which spares a pass over millions of pixels.
+    pairs = (sample_of(first), sample_of(second)), (first, second)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
 def _is_picture(values: NDArray[np.float32]) -> bool:
@@ -117,10 +129,11 @@ def _is_picture(values: NDArray[np.float32]) -> bool:
 
 
 def _has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:
-    if (now >= WET).any():
+    wet = np.count_nonzero(now >= WET)
+    if wet > CLUTTER_SHARE * now.size:
         return False
     # Rain under a radar that has dropped out is missing, and has not vanished.
     covered = ~np.isnan(now)
     rainy = np.count_nonzero(covered & (before >= RAIN))
-    is_large = rainy * pixel_km**2 >= WIDESPREAD_KM2
-    return bool(rainy >= PICTURE_PIXELS and (is_large or rainy >= WIDESPREAD_SHARE * covered.sum()))
+    is_widespread = rainy * pixel_km**2 >= WIDESPREAD_KM2 or rainy >= WIDESPREAD_SHARE * covered.sum()
+    return bool(rainy >= PICTURE_PIXELS and is_widespread and wet <= CLUTTER_SHARE * rainy)

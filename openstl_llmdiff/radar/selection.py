@@ -53,6 +53,10 @@ def _at_fixed_step(times: Times, end: np.datetime64, needs: InputNeeds, name: st
     count, minutes = needs.min_frames, needs.minutes[0]
     wanted = after(end, np.arange(1 - count, 1) * minutes)
     found = locate(times, wanted, minutes)
+    step = nominal_step(times[(times >= wanted[0] - MINUTE) & (times <= end + MINUTE)])
+    if (found < 0).any() and step is not None and minutes % step == 0:
+        # The feed aims at the model's times, so a frame near one of them is that frame, early or late.
+        found = locate(times, wanted, step, LATENESS / 2)
     if (found >= 0).all():
         return found
     require_step(times, minutes, name)

@@ -38,8 +38,14 @@ _TIME_ATTRIBUTES = (
 
 def parse_time(text: object, name: str) -> np.datetime64:
     """The time that a user gave for the option or key `name`, in ISO 8601."""
+    plain = str(text).strip().upper().removesuffix("UTC").strip()
     try:
-        return from_iso(text).astype("datetime64[s]")
+        # Digits alone are how the time stands in a file's name.
+        return (
+            from_digits(plain)
+            if len(plain) > 8 and plain.isdigit()
+            else from_iso(plain).astype("datetime64[s]")
+        )
     except ValueError as error:
         raise ConfigError(f"{name} is {text!r}; give a time like 2019-06-10T00:30.") from error
 

@@ -21,10 +21,8 @@ from openstl_llmdiff.radar.reading import Reading
 if TYPE_CHECKING:
     import xarray as xr
 
-__all__ = ["CODED", "RAW", "Index", "from_dataset", "from_groups"]
+__all__ = ["CODED", "Index", "from_dataset", "from_groups"]
 
-RAW: dict[str, Any] = {"decode_cf": False, "create_default_indexes": False, "cache": False}
-"""Arguments with which xarray opens a file without reading or decoding any values."""
 Index = tuple[int | slice, ...]
 Fetch = Callable[[str, Index], np.ndarray]
 """Reads a part of the variable with a path such as /group/name, as it is stored. It can be pickled."""

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +24,9 @@ _CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _TIME_NAME = re.compile(r"((valid|start|end)_?)?(date_?)?time(s|_?stamps?)?", re.IGNORECASE)
 _BOOKKEEPING = re.compile("creat|generat|process|modif|written", re.IGNORECASE)
 """In the name of a time at which the file was made."""
+_LONGEST_TEXT = 256
+_LONGEST_SPAN = 200 * 365 * 86400
+"""Seconds. A time further from its epoch is likely a fill value, which xarray refuses."""
 _SUM_INTERVAL = re.compile(r"sum\s*\(\s*interval:\s*([\d.]+\s*[a-z]+)", re.IGNORECASE)
 
 
@@ -63,9 +67,9 @@ def find_clock(dataset: xr.Dataset, field: xr.Variable, stamp: np.datetime64 | N
     clocks = {}
     for name, variable in dataset.variables.items():
         could_be_clock = variable.ndim <= 1 and set(variable.dims) <= set(field.dims)
-        if variable.dtype.kind == "S" and variable.ndim == 2:
-            variable = _joined_characters(variable)
-            could_be_clock = variable.dims[0] in field.dims
+        is_characters = variable.dtype == "S1" and variable.ndim == 2 and variable.shape[1] <= _LONGEST_TEXT
+        if is_characters and variable.dims[0] in field.dims:
+            variable, could_be_clock = _joined_characters(variable), True
         if not could_be_clock or not _may_hold_times(name, variable) or _BOOKKEEPING.search(str(name)):
             continue
         if (times := _decode(variable, variable, label)) is not None:
@@ -124,8 +128,6 @@ def _rank(name: Hashable, variable: xr.Variable) -> tuple[int | bool, ...]:
 
 def _decode(variable: xr.Variable, parent: xr.Variable, label: str) -> Times | None:
     """To whole seconds, or None for text that is no time. Bounds take their units from their `parent`."""
-    import xarray as xr
-
     values = variable.values
     if values.dtype.kind in "fiu":
         attrs = {**parent.attrs, **variable.attrs}
@@ -133,15 +135,35 @@ def _decode(variable: xr.Variable, parent: xr.Variable, label: str) -> Times | N
             return None
         if values.dtype.kind == "f":
             values = np.where(values == attrs.get("_FillValue"), np.nan, values.astype(float))
-        encoded = xr.Variable(
-            variable.dims, values, {key: attrs[key] for key in ("units", "calendar") if key in attrs}
-        )
-        with warnings.catch_warnings(action="ignore"):  # of a calendar that NumPy does not have
-            values = xr.coders.CFDatetimeCoder().decode(encoded).values
+        values = _from_numbers(values, str(attrs["units"]), str(attrs.get("calendar", "standard")))
     if values.dtype.kind != "M":
         values = _from_objects(values, label)
     # Times stored as fractions of a day come back a little off.
     return None if values is None else (values + np.timedelta64(500, "ms")).astype("datetime64[s]")
+
+
+def _from_numbers(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:
+    """As datetime64, or as cftime's objects where NumPy's calendar would not do."""
+    epoch, next_tick = _first_ticks(units, calendar)
+    if numbers.dtype.kind in "iu" and isinstance(epoch, np.datetime64):
+        seconds = numbers * ((next_tick - epoch) / np.timedelta64(1, "s"))
+        if (abs(seconds) < _LONGEST_SPAN).all():
+            return np.asarray(epoch + np.rint(seconds * 1000).astype("timedelta64[ms]"))
+    return _by_xarray(numbers, units, calendar)
+
+
+@lru_cache(maxsize=8)
+def _first_ticks(units: str, calendar: str) -> np.ndarray:
+    """The times 0 and 1. Parsing the units takes as long as reading a small frame."""
+    return _by_xarray(np.arange(2), units, calendar)
+
+
+def _by_xarray(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:
+    import xarray as xr
+
+    encoded = xr.Variable("time", numbers.ravel(), {"units": units, "calendar": calendar})
+    with warnings.catch_warnings(action="ignore"):  # of a calendar that NumPy does not have
+        return xr.coders.CFDatetimeCoder().decode(encoded).values.reshape(numbers.shape)
 
 
 def _from_objects(values: np.ndarray, label: str) -> Times | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 CODED = "coded_quantity"
 """The attribute of a variable that `llmdiff pack` wrote. Nothing in a `Reading` applies to such a file."""
+_NOT_RAIN_IN_TITLE = re.compile("echo.?top|velocity|precipitable|hail (size|diameter)", re.IGNORECASE)
+"""Fewer words than in a name, as a title may tell how the rain was corrected."""
 _DEFAULT_FILLS = {"u1": 255, "i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295}
 """What NetCDF leaves in pixels that were never written. That of floats is beyond any rain."""
 
@@ -83,7 +86,7 @@ def coding_of(field: xr.Variable, reading: Reading) -> Coding:
     if "_FillValue" not in attrs and (fill := _DEFAULT_FILLS.get(packed_type.str[1:])):
         nodata += (fill,)
     undetect = _numbers(attrs, ("_Undetect", "undetect"), packed_type)
-    valid = _valid_range(attrs, packed_type, gain, offset)
+    valid = _valid_range(field, packed_type, gain, offset)
     coding = Coding(gain, offset, nodata, undetect, valid).corrected(reading.nodata, reading.undetect)
     if not is_decoded:
         return coding
@@ -121,6 +124,7 @@ def _candidates(fields: dict[str, xr.Variable], source: str) -> list[str]:
         name: field
         for name, field in fields.items()
         if not NOT_RAIN.search(f"{name} {field.attrs.get('standard_name', '')}") and name not in ancillary
+        if not _NOT_RAIN_IN_TITLE.search(str(field.attrs.get("long_name")))
         if "flag_meanings" not in field.attrs or _has_radar_units(name, field)
     }
     if not possible:
@@ -164,15 +168,20 @@ def _numbers(attrs: Mapping[str, Any], names: tuple[str, ...], packed_type: np.d
 
 
 def _valid_range(
-    attrs: Mapping[str, Any], packed_type: np.dtype, gain: float, offset: float
+    field: xr.Variable, packed_type: np.dtype, gain: float, offset: float
 ) -> tuple[float, float]:
     """In stored numbers."""
-    limits = [-np.inf, np.inf]
-    for end, name in enumerate(("valid_min", "valid_max")):
-        key = "valid_range" if "valid_range" in attrs else name
-        if numbers := _numbers(attrs, (key,), packed_type):
-            limits[end] = numbers[-end]
-            # A float that limits packed integers is meant in the unpacked units.
-            if packed_type.kind in "iu" and np.asarray(attrs[key]).dtype.kind == "f":
-                limits[end] = float(np.rint((limits[end] - offset) / gain))
-    return min(limits), max(limits)
+    attrs = field.attrs
+    keys = ("valid_range",) * 2 if "valid_range" in attrs else ("valid_min", "valid_max")
+    kinds = {np.asarray(attrs[key]).dtype.kind for key in keys if key in attrs}
+    # Arithmetic on a DataArray keeps the limits of its packed integers, and forgets the packing.
+    if not kinds or (packed_type.kind == "f" and "f" not in kinds and "dtype" not in field.encoding):
+        return -np.inf, np.inf
+    low = min(_numbers(attrs, keys[:1], packed_type), default=-np.inf)
+    high = max(_numbers(attrs, keys[1:], packed_type), default=np.inf)
+    if packed_type.kind in "iu" and kinds == {"f"}:
+        # Floats that limit packed integers are in the unpacked units, if the type can hold them so.
+        packed = np.sort(np.rint((np.array([low, high]) - offset) / gain))
+        if not np.iinfo(packed_type).max + 1 < packed[1] < np.inf or high < np.iinfo(packed_type).max / 2:
+            return float(packed[0]), float(packed[1])
+    return low, high

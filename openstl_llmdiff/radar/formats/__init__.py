@@ -63,6 +63,8 @@ def _open(file: RadarFile, reading: Reading) -> Radar:
             return module.open_file(file, reading)
     if not head:
         raise UnknownFormatError(f"{file} is empty; replace it or leave it out.")
+    if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
+        raise UnknownFormatError(f"{file} is a zip or tar archive; unpack it, and give the folder.")
     raise UnknownFormatError(
         f"{file} is in no known radar format; convert it to CF NetCDF, "
         f"or name pysteps' importer for it with {option('importer')}."

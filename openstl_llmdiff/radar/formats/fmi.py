@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.axes import image_grid, plain_grid
 from openstl_llmdiff.radar.coding import Coding
 from openstl_llmdiff.radar.files import HEAD_BYTES, RadarFile
-from openstl_llmdiff.radar.formats.image import not_rain, one_frame
+from openstl_llmdiff.radar.formats.image import one_frame
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid, check_shape
 from openstl_llmdiff.radar.projection import parse_projection, project
@@ -39,7 +40,7 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
     comments = dict(re.findall(r"#[ \t]*(\w+)[ \t]+([^\r\n]*\S)", header[0].decode("latin-1")))
     parameter = comments.get("param", "reflectivity")
     if not re.search("reflectivity|dbz", parameter, re.IGNORECASE):
-        raise not_rain(file, parameter)
+        raise DataError(f"{file} holds {parameter}, but only FMI's reflectivity is read from PGM; give that.")
     if highest != 255:
         raise ValueError(f"its highest value is {highest}, where FMI's reflectivity has 255")
     return one_frame(

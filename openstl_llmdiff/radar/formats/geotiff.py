@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from openstl_llmdiff.radar.signature import refuse_own_forecast
 from openstl_llmdiff.radar.times import from_digits, time_in_attributes
 
 _MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_FMI_TAGS = {"gain": "0.5", "offset": "-32", "quantity": "reflectivity"}
+"""What naming pysteps' importer says of a file that has no metadata."""
 _ITEM = re.compile(r'<Item name="([^"]*)"(?:[^>]*?\bunit="([^"]*)")?[^>]*>([^<]*)</Item>')
 
 
@@ -38,7 +41,7 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
         check_shape(image.shape, file)
         band = _band(image, reading.variable, file)
         check_shape(tuple(max(2, side) for side in image.block_shapes[band - 1]), file)
-        tags = _tags(image, band)
+        tags = (_FMI_TAGS if reading.importer == "fmi_geotiff" else {}) | _tags(image, band)
         is_fmi = "observation time" in tags
         return one_frame(
             file,
@@ -128,7 +131,8 @@ def _grid(image: Any, reading: Reading, file: RadarFile) -> Grid:
     if transform.b or transform.d:
         raise DataError(f"{file} is turned against its projection's axes; straighten it with gdalwarp.")
     if not image.crs or transform.is_identity:
-        return plain_grid(image.shape, reading.pixel_km, file)
+        is_south_up = transform.e > 0 and not transform.is_identity
+        return replace(plain_grid(image.shape, reading.pixel_km, file), steps=(-1 if is_south_up else 1, 1))
     x_edges = transform.c, transform.c + transform.a * image.width
     y_edges = transform.f, transform.f + transform.e * image.height
     return image_grid(image.shape, image.crs.to_wkt(), x_edges, y_edges, reading.pixel_km)

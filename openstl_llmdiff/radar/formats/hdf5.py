@@ -1,11 +1,13 @@
 """Reading HDF5, for the formats that are built on it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from openstl_llmdiff.radar.files import RadarFile
+from openstl_llmdiff.radar.grid import MAX_PIXELS
 
 
 class Attributes(Mapping[str, Any]):
@@ -37,7 +39,10 @@ class Attributes(Mapping[str, Any]):
 def read_dataset(file: RadarFile, name: str) -> np.ndarray:
     """The whole of one dataset."""
     with file.hdf5() as root:
-        return root[name][()]
+        dataset = root[name]
+        if dataset.dtype.kind not in "fiu" or math.prod(dataset.chunks or ()) > MAX_PIXELS:
+            raise ValueError("its pixels are not numbers, or come in chunks of an absurd size")
+        return dataset[()]
 
 
 def _plain(value: Any) -> Any:

@@ -29,6 +29,11 @@ _PRODUCT = re.compile(r"([A-Z]{3})(\d{9})")
 _IN_COLOURS = {"RZC": "mm/h", "AZC": "mm"}
 """Products that are decoded by colour tables, which pysteps has."""
 _IN_NUMBERS = ("AQC", "CPC")
+_DEPTHS = tuple(
+    (10 ** ((number - 71.5) / 20) / METEOSWISS_ZR[0]) ** (1 / METEOSWISS_ZR[1]) if 2 <= number <= 250 else 0
+    for number in range(256)
+)
+"""In mm. Their numbers are half decibels, which the service's Z-R relation turns into a depth."""
 
 
 def recognises(file: RadarFile, head: bytes) -> bool:
@@ -66,19 +71,13 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
         image_grid(_SHAPE, _LV03, _X_EDGES, _Y_EDGES, reading.pixel_km),
         partial(_read, file),
         reading.units_of(file, unit, minutes=minutes, zr=METEOSWISS_ZR),
-        Coding(),
+        Coding(nodata=(255,), levels=_DEPTHS),
         time,
     )
 
 
 def _read(file: RadarFile) -> np.ndarray:
-    """In mm. A pixel's number is a reflectivity in half decibels, which the service's Z-R makes a depth."""
     from PIL import Image
 
-    a, b = METEOSWISS_ZR
-    numbers = np.arange(256)
-    depths = (10 ** ((numbers - 71.5) / 20) / a) ** (1 / b)
-    depths[(numbers < 2) | (numbers > 250)] = 0
-    depths[255] = np.nan
     with Image.open(io.BytesIO(file.content()), formats=["GIF"]) as image:
-        return depths.astype(np.float32).take(np.asarray(image))
+        return np.asarray(image)

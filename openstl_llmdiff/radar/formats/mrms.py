@@ -1,8 +1,14 @@
-"""NOAA's Multi-Radar Multi-Sensor products in GRIB2, through pygrib."""
+"""NOAA's Multi-Radar Multi-Sensor products in GRIB2.
 
+NOAA packs the values as PNG, which Pillow decodes. Any other packing needs pygrib. The sections are read
+here, since pygrib's ecCodes trusts them, and ends the whole process at a damaged file.
+"""
+
+import io
+import struct
+from datetime import datetime
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +21,6 @@ from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid, check_shape
 from openstl_llmdiff.radar.projection import LONGITUDE_LATITUDE
 from openstl_llmdiff.radar.reading import Reading
-from openstl_llmdiff.radar.times import from_digits
 
 _DISCIPLINE = 209
 _REFLECTIVITIES = [
@@ -52,7 +57,11 @@ _CODINGS = {
 }
 _RAIN_CODING = Coding(nodata=(-3, -1))
 _INDICATOR_BYTES, _END = 16, b"7777"
-_PNG_PACKING, _PNG_MARK = 41, b"\x89PNG"
+_IDENTIFICATION, _GRID, _PRODUCT, _PACKING, _BITMAP, _DATA = 1, 3, 4, 5, 6, 7
+"""The numbers of the sections. Offsets into them count from 0, where the WMO's manual counts from 1."""
+_PNG_PACKING = 41
+_ROWS_FROM_WEST = (0x00, 0x40)
+"""The scanning modes whose rows run from west to east, starting in the north or in the south."""
 
 
 def recognises(file: RadarFile, head: bytes) -> bool:
@@ -65,8 +74,8 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
     content = file.content()
     if len(content) >= _INDICATOR_BYTES and (content[6], content[7]) != (_DISCIPLINE, 2):
         raise DataError(f"{file} is GRIB, but not MRMS; convert it to NetCDF with xarray and cfgrib.")
-    message = _message(file, content)
-    parameter = message["parameterCategory"], message["parameterNumber"]
+    sections = _sections(content)
+    parameter = sections[_PRODUCT][9], sections[_PRODUCT][10]
     if parameter not in _UNITS:
         name = _OTHER_NAMES.get(parameter, "another product than a rate, a sum up to an hour or reflectivity")
         raise not_rain(file, f"MRMS's parameter {parameter[0]}-{parameter[1]} ({name})")
@@ -74,75 +83,100 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
     return one_frame(
         file,
         reading,
-        _grid(message, reading, file),
+        _grid(sections[_GRID], reading, file),
         partial(_read, file),
         reading.units_of(file, units),
         _CODINGS.get(units, _RAIN_CODING),
-        from_digits(f"{message['dataDate']:08}{message['dataTime']:04}{message['second']:02}"),
+        np.datetime64(datetime(*struct.unpack_from(">HBBBBB", sections[_IDENTIFICATION], 12)), "s"),
     )
 
 
-def _message(file: RadarFile, content: bytes) -> Any:
+def _sections(content: bytes) -> dict[int, bytes]:
+    """Those of the first message, by their numbers."""
+    end = _unsigned(content, 8, 8) - len(_END)
+    if content[end : end + len(_END)] != _END:
+        raise ValueError("it is cut short")
+    sections, start = {}, _INDICATOR_BYTES
+    while start < end:
+        size = _unsigned(content, start, 4)
+        if size < 5 or start + size > end or content[start + 4] in sections:
+            raise ValueError("its sections do not add up")
+        sections[content[start + 4]] = content[start : start + size]
+        start += size
+    if not sections.keys() >= {_IDENTIFICATION, _GRID, _PRODUCT, _PACKING, _BITMAP, _DATA}:
+        raise ValueError("it lacks a section")
+    return sections
+
+
+def _shape(grid: bytes, file: RadarFile) -> tuple[int, int]:
+    if _unsigned(grid, 12, 2) != 0 or grid[71] not in _ROWS_FROM_WEST:
+        raise ValueError("its grid is not a regular one in degrees, with rows from west to east")
+    rows, columns = _unsigned(grid, 34, 4), _unsigned(grid, 30, 4)
+    check_shape((rows, columns), file)
+    if _unsigned(grid, 6, 4) != rows * columns:
+        raise ValueError("its grid disagrees with its number of pixels")
+    return rows, columns
+
+
+def _grid(grid: bytes, reading: Reading, file: RadarFile) -> Grid:
+    """The header has the centres of the first and the last pixel, in millionths of a degree."""
+    rows, columns = _shape(grid, file)
+    first_lat, first_lon, last_lat, last_lon = (_signed(grid, start, 4) / 1e6 for start in (46, 50, 55, 59))
+    width = (last_lon - first_lon) % 360
+    west = (first_lon + 180) % 360 - 180
+    half_column, half_row = width / (columns - 1) / 2, (last_lat - first_lat) / (rows - 1) / 2
+    x_edges = west - half_column, west + width + half_column
+    y_edges = first_lat - half_row, last_lat + half_row
+    return image_grid((rows, columns), LONGITUDE_LATITUDE, x_edges, y_edges, reading.pixel_km)
+
+
+def _read(file: RadarFile) -> np.ndarray:
+    content = file.content()
+    sections = _sections(content)
+    rows, columns = _shape(sections[_GRID], file)
+    packing, has_bitmap = sections[_PACKING], sections[_BITMAP][5] != 255
+    count, bits = _unsigned(packing, 5, 4), packing[19]
+    if count > rows * columns or (count < rows * columns and not has_bitmap):
+        raise ValueError("its sections disagree on the number of pixels")
+    if _unsigned(packing, 9, 2) != _PNG_PACKING or has_bitmap:
+        return _read_by_pygrib(content, file)
+    # A field of one value has no bits.
+    numbers = _png_numbers(sections[_DATA][5:], count) if bits else np.zeros(count, np.uint8)
+    [lowest] = struct.unpack_from(">f", packing, 11)
+    step, decimal_scale = 2.0 ** _signed(packing, 15, 2), 10.0 ** -_signed(packing, 17, 2)
+    levels = (np.arange(int(numbers.max()) + 1) * step + lowest) * decimal_scale
+    return levels.astype(np.float32)[numbers].reshape(rows, columns)
+
+
+def _png_numbers(png: bytes, count: int) -> np.ndarray:
+    from PIL import Image
+
+    with Image.open(io.BytesIO(png), formats=["PNG"]) as image:
+        if image.width * image.height != count or image.mode not in ("L", "I;16", "RGB"):
+            raise ValueError("its PNG is not that which its header declares")
+        image.verify()
+    with Image.open(io.BytesIO(png), formats=["PNG"]) as image:
+        numbers = np.asarray(image)
+    # 24 bits are stored as red, green and blue.
+    return numbers if numbers.ndim == 2 else numbers @ np.array([2**16, 2**8, 1], dtype=np.uint32)
+
+
+def _read_by_pygrib(content: bytes, file: RadarFile) -> np.ndarray:
     if not find_spec("pygrib"):
         raise ConfigError(
-            f"{file} is GRIB2, whose library is optional; "
+            f"{file} is GRIB2 in a packing that needs the optional pygrib; "
             'install it with: pip install "openstl-llmdiff[grib]"'
         )
     import pygrib
 
-    length = _checked_length(content, file)
-    return pygrib.fromstring(content[:length])
+    return np.ma.filled(pygrib.fromstring(content).values, np.nan).astype(np.float32)
 
 
-def _checked_length(content: bytes, file: RadarFile) -> int:
-    """Of the first message. ecCodes trusts the sizes in it, and ends the process if they are wrong."""
-    length = _number(content, 8, 8)
-    if length > len(content) or content[length - len(_END) : length] != _END:
-        raise ValueError("it is cut short")
-    sections, start = {}, _INDICATOR_BYTES
-    while start < length - len(_END):
-        size = _number(content, start, 4)
-        if size < 5 or start + size > length - len(_END):
-            raise ValueError("its sections do not add up")
-        sections[content[start + 4]] = content[start : start + size]
-        start += size
-    if not sections.keys() >= {1, 3, 4, 5, 6, 7}:
-        raise ValueError("it lacks a section")
-    grid, packing, data = sections[3], sections[5], sections[7]
-    if _number(grid, 12, 2) != 0:
-        raise ValueError("its grid is not a regular one in degrees")
-    columns, rows = _number(grid, 30, 4), _number(grid, 34, 4)
-    check_shape((rows, columns), file)
-    points, packed = _number(grid, 6, 4), _number(packing, 5, 4)
-    has_bitmap = sections[6][5:6] != b"\xff"
-    is_complete = packed <= points if has_bitmap else packed == points
-    if _number(packing, 9, 2) == _PNG_PACKING and data[5:9] == _PNG_MARK:
-        is_complete &= _number(data, 21, 4) * _number(data, 25, 4) == packed
-    if points != rows * columns or not is_complete:
-        raise ValueError("its sections disagree on the number of pixels")
-    return length
-
-
-def _number(content: bytes, start: int, size: int) -> int:
+def _unsigned(content: bytes, start: int, size: int) -> int:
     return int.from_bytes(content[start : start + size], "big")
 
 
-def _grid(message: Any, reading: Reading, file: RadarFile) -> Grid:
-    if message["iScansNegatively"] or message["jPointsAreConsecutive"] or message["alternativeRowScanning"]:
-        raise ValueError("its rows do not run from west to east")
-    shape = message["Nj"], message["Ni"]
-    first_lon, last_lon, first_lat, last_lat = (
-        message[f"{axis}Of{end}GridPointInDegrees"]
-        for axis in ("longitude", "latitude")
-        for end in ("First", "Last")
-    )
-    width = (last_lon - first_lon) % 360
-    west = (first_lon + 180) % 360 - 180
-    half_column, half_row = width / (shape[1] - 1) / 2, (last_lat - first_lat) / (shape[0] - 1) / 2
-    x_edges = west - half_column, west + width + half_column
-    y_edges = first_lat - half_row, last_lat + half_row
-    return image_grid(shape, LONGITUDE_LATITUDE, x_edges, y_edges, reading.pixel_km)
-
-
-def _read(file: RadarFile) -> np.ndarray:
-    return np.ma.filled(_message(file, file.content()).values, np.nan)
+def _signed(content: bytes, start: int, size: int) -> int:
+    """GRIB's first bit is the sign, and the others are the magnitude."""
+    is_negative, magnitude = divmod(_unsigned(content, start, size), 2 ** (8 * size - 1))
+    return -magnitude if is_negative else magnitude

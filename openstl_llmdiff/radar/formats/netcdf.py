@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from openstl_llmdiff.radar.cf import RAW, Index, from_groups
+from openstl_llmdiff.radar.cf import Index, from_groups
 from openstl_llmdiff.radar.files import HDF5_MARK, RadarFile
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.reading import Reading
@@ -14,6 +14,9 @@ from openstl_llmdiff.radar.signature import refuse_own_forecast
 from openstl_llmdiff.radar.times import time_in_name
 
 _CLASSIC_MARKS = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_UNDECODED: dict[str, Any] = dict.fromkeys(
+    ("mask_and_scale", "decode_times", "decode_timedelta", "concat_characters", "decode_coords"), False
+)
 _TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), start=1))
 """By the numbers of the classic formats' types: byte, char, short, int, float, double, and unsigned ones."""
 
@@ -33,8 +36,10 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
                 stream, len(file.content()) if file.compression else file.path.stat().st_size
             ).check()
     with _opened(file) as root:
+        # `xr.open_dataset` would first import every backend that any installed package offers.
+        backend = xr.backends.StoreBackendEntrypoint()
         groups = {
-            group.path: xr.open_dataset(xr.backends.NetCDF4DataStore(group), engine="store", **RAW)
+            group.path: backend.open_dataset(xr.backends.NetCDF4DataStore(group), **_UNDECODED)
             for group in _walk(root)
         }
         refuse_own_forecast(groups["/"].attrs.get("source"), file)

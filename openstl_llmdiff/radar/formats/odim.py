@@ -35,6 +35,8 @@ _UNITS = {
 """The quantities that we forecast, the best first."""
 _POLAR_OBJECTS = ("PVOL", "SCAN", "RAY", "AZIM", "ELEV", "XSEC", "VP")
 _NOT_RAIN_PRODUCTS = ("ETOP", "EBASE", "RHI", "XSEC", "VSP", "HSP", "VP")
+_SCAN_TIME = 5 * MINUTE
+"""The layers of one observation lie within this of the file's time."""
 _CORNERS = ("LL", "UL", "UR", "LR")
 
 
@@ -74,7 +76,7 @@ def _open_layer(layer: _Layer, file: RadarFile, reading: Reading) -> Radar:
     check_shape(layer.shape, file)
     what = layer.what
     nominal, start, end = (_time(what, prefix) for prefix in ("", "start", "end"))
-    starts_later = nominal is not None and start is not None and start - nominal >= 5 * MINUTE
+    starts_later = nominal is not None and start is not None and start - nominal >= _SCAN_TIME
     if layer.is_simulated or starts_later:
         raise NotObservedError(f"{file} is a forecast or a simulation; give observed radar.")
 
@@ -129,9 +131,16 @@ def _choose(layers: list[_Layer], wanted: str | None, file: RadarFile) -> _Layer
     for quantity in [wanted.upper()] if wanted else _UNITS:
         found = [layer for layer in maps if layer.quantity == quantity]
         if found and quantity in _UNITS:
-            return min(found, key=lambda layer: (layer.is_simulated, layer.height))
+            return found[0] if len(found) == 1 else min(found, key=_remoteness)
     product = layers[0].what.get("product")
     raise not_rain(file, f"the quantity {wanted or held}" + (f" of the product {product}" if product else ""))
+
+
+def _remoteness(layer: _Layer) -> tuple[bool, float, float]:
+    """Least for an observation, at the file's own time, near the ground."""
+    nominal, end = _time(layer.what, ""), _time(layer.what, "end")
+    steps_away = 0 if nominal is None or end is None else abs(end - nominal) // _SCAN_TIME
+    return layer.is_simulated, steps_away, layer.height
 
 
 def _time(what: Mapping[str, Any], prefix: str) -> np.datetime64 | None:

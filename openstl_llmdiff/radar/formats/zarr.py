@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from openstl_llmdiff.radar.cf import RAW, Index, from_groups
+from openstl_llmdiff.radar.cf import Index, from_groups
 from openstl_llmdiff.radar.files import RadarFile
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.listing import is_store
@@ -24,7 +24,7 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
     import xarray as xr
 
     with warnings.catch_warnings(action="ignore"):  # of metadata that are not consolidated
-        groups = xr.open_groups(file.path, engine="zarr", **RAW)
+        groups = xr.open_groups(file.path, engine="zarr", decode_cf=False, create_default_indexes=False)
     stamp = time_in_name(file.path, reading.time_format)
     return from_groups(groups, reading, file.name, stamp, partial(_fetch, file.path))
 

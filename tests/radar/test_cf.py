@@ -12,6 +12,7 @@ from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.data import Scale
 from openstl_llmdiff.inference import Nowcaster
 from openstl_llmdiff.methods.extrapolation.method import Extrapolation
+from openstl_llmdiff.radar.arrays import from_xarray
 from openstl_llmdiff.radar.conversion import averaging_factor, block_means, observed_codes
 from openstl_llmdiff.radar.feed import observe_files
 from openstl_llmdiff.radar.opening import open_archive
@@ -101,7 +102,56 @@ def with_text_bounds(rain):
     return dataset
 
 
+def packed_without_fill(rain, dtype, fill, **attrs):
+    stored = (rain * 100).round().fillna(fill).astype(dtype)
+    return encoded(stored.assign_attrs(units="mm/h", scale_factor=0.01, **attrs), _FillValue=None)
+
+
+def running_totals(rain, earlier=0):
+    """Sums since one start, with `earlier` more steps before the first frame."""
+    dataset = hourly_sums((rain / 6).cumsum("time", skipna=False))
+    start = rain.time.values[0] - 10 * (1 + earlier) * MINUTE
+    dataset["time_bnds"] = ("time", "ends"), np.stack([np.repeat(start, len(rain)), rain.time], axis=1)
+    return dataset
+
+
+def as_radx(rain):
+    """Reflectivity at several heights, of which the first is not the lowest."""
+    dbz = in_units((10 * np.log10(200 * rain**1.6)).clip(min=-32), "dBZ").rename(y="y0", x="x0")
+    levels = xr.concat(
+        [dbz - 9, dbz], xr.DataArray([3, 1], dims="z0", attrs={"units": "km", "positive": "up"})
+    )
+    half = 2 * MINUTE
+    times = {"start_time": rain.time - half, "stop_time": rain.time + half}
+    return xr.Dataset({"DBZ": levels, "VEL": in_units(levels, "m/s"), **times}).transpose("time", ...)
+
+
+def as_cfgrib(rain):
+    """The axis is the start of each sum, and the valid time lies beside it."""
+    sums = (rain / 12).assign_attrs(units="kg m**-2", long_name="Total Precipitation", GRIB_stepType="accum")
+    start = "time", rain.time.values - 5 * MINUTE, {"standard_name": "forecast_reference_time"}
+    valid = "time", rain.time.values, {"standard_name": "time"}
+    return on_degrees(sums).assign_coords(time=start, valid_time=valid, step=5 * MINUTE).rename("tp")
+
+
 SAME = {
+    "the type's default fill": lambda r: packed_without_fill(r, "u2", 65535),
+    "a valid range": lambda r: packed_without_fill(r, "i2", 30000, valid_range=np.int16([0, 20000])),
+    "a valid range, unpacked": lambda r: packed_without_fill(r, "i2", 30000, valid_max=200.0),
+    "a valid range, packed as floats": lambda r: packed_without_fill(r, "i2", 30000, valid_range=[0.0, 2e4]),
+    "unsigned in a signed type": lambda r: packed_without_fill(
+        r, "i2", -2, _Unsigned="true", missing_value=np.int16(-2)
+    ),
+    "running totals": running_totals,
+    "a period in cell_methods": lambda r: r.assign_attrs(
+        units="mm", cell_methods="time: sum (interval: 1 hour)"
+    ),
+    "a time of creation": lambda r: r.to_dataset().assign(created=r.time + 7 * MINUTE).rename(time="t"),
+    "an error beside the rain": lambda r: xr.Dataset({"rain_error": r / 2, "rain": r}).map(
+        in_units, units="mm/h"
+    ),
+    "Radx": as_radx,
+    "cfgrib": as_cfgrib,
     "accumulation with bounds as text": with_text_bounds,
     "clean": lambda r: r,
     "time last": lambda r: r.transpose("x", "y", "time"),
@@ -140,6 +190,34 @@ def test_the_model_sees_the_same_frames(form, rain, tmp_path):
     expected = codes_of(rain)
     SAME[form](rain).to_netcdf(tmp_path / "rain.nc")
     np.testing.assert_allclose(model_input(tmp_path / "rain.nc"), expected, atol=1e-3)
+    with xr.open_dataset(tmp_path / "rain.nc") as decoded:
+        last = from_xarray(decoded).frames[-1]
+        np.testing.assert_allclose(observed_codes(last.linear()), expected[-1], atol=1e-3)
+    assert abs(last.time - rain.time.values[-1]) < MINUTE
+
+
+def test_the_first_of_totals_that_began_long_ago_is_not_recent_rain(rain):
+    radar = from_xarray(running_totals(rain, earlier=20))
+    np.testing.assert_array_equal(radar.times, rain.time[1:])
+    np.testing.assert_allclose(radar.frames[0].linear(), rain[1], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("name", ["rain.nc", "rain.zarr"])
+def test_a_variable_in_a_group_finds_its_coordinates_above(name, rain, tmp_path):
+    groups = {"/": xr.Dataset(coords=rain.coords), "/radar/surface": xr.Dataset({"rain": rain.variable})}
+    tree = xr.DataTree.from_dict(groups)
+    (tree.to_netcdf if name.endswith("nc") else tree.to_zarr)(tmp_path / name)
+    for variable in None, "rain", "/radar/surface/rain":
+        np.testing.assert_allclose(model_input(tmp_path / name, variable=variable), codes_of(rain), atol=1e-3)
+
+
+def test_pixels_that_are_masked_for_lack_of_an_echo_are_asked_about(rain, tmp_path):
+    rain = rain.where(rain > 4, 0)
+    encoded(rain.where(rain > 0), _FillValue=-9999.0).to_netcdf(tmp_path / "grid.nc")
+    with pytest.raises(InputError, match=r"move with the rain; .* --undetect=-9999"):
+        model_input(tmp_path)
+    np.testing.assert_allclose(model_input(tmp_path, undetect=-9999), codes_of(rain), atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -191,6 +269,11 @@ def test_an_archive_keeps_its_coordinates_once_and_not_for_each_file(make_rain, 
 
 
 REFUSED = {
+    "impossible rain .* --units": lambda make: in_units(make(), "kg m-2 s-1"),
+    "impossibly faint rain": lambda make: in_units(make() / 3600, "mm/h"),
+    "holds echo_top, which is not rain": lambda make: in_units(make(), "dBZ").rename("echo_top"),
+    "holds MESH, which is not rain": lambda make: in_units(make(), "mm").rename("MESH"),
+    "holds rain, which is not rain": lambda make: make().assign_attrs(units="1", flag_meanings="dry wet"),
     "too few frames": lambda make: make(frames=2),
     r"too few frames \(1\)": lambda make: make()[0],
     "gap at 2020-07-01 12:20": lambda make: make(frames=4)[[0, 1, 3]],
