@@ -95,12 +95,11 @@ def draw_frames(path: Path, runs: Sequence[Run]) -> None:
 
 def draw_rain_frames(path: Path, rows: Mapping[str, Mapping[str, np.ndarray]]) -> None:
     """Draw labelled rows of titled frames, which are in mm/h with NaN for missing and all of one grid."""
-    from matplotlib.colors import BoundaryNorm, ListedColormap
+    from matplotlib.colors import from_levels_and_colors
     from matplotlib.figure import Figure
 
-    palette = ListedColormap(RAIN_COLOURS[:-1])
-    palette = palette.with_extremes(under="white", over=RAIN_COLOURS[-1], bad=_NO_COVERAGE_COLOUR)
-    classes = BoundaryNorm(RAIN_LEVELS, palette.N)
+    palette, classes = from_levels_and_colors(RAIN_LEVELS, ["white", *RAIN_COLOURS], extend="both")
+    palette = palette.with_extremes(bad=_NO_COVERAGE_COLOUR)
     first_row = next(iter(rows.values()))
     height, width = next(iter(first_row.values())).shape
     frame_height = _RAIN_FRAME * np.clip(height / width, 0.7, 1.5)
