@@ -14,10 +14,10 @@ from PIL import Image
 from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.evaluation.protocols import PROTOCOLS
-from openstl_llmdiff.evaluation.rain_blocks import RainBlock, ScoredArea
+from openstl_llmdiff.evaluation.rain_blocks import MeanFrame, RainBlock, ScoredArea
 from openstl_llmdiff.evaluation.results import without_nan
 from openstl_llmdiff.evaluation.scores import composites
-from openstl_llmdiff.evaluation.totals import FamilyGroup, LeadAccumulator, prefixed
+from openstl_llmdiff.evaluation.totals import Arrays, FamilyGroup, LeadAccumulator, prefixed
 
 DEFAULT_THRESHOLDS = (0.5, 1.0, 5.0)
 """In mm/h: light, steady and heavy rain."""
@@ -51,6 +51,7 @@ class CaseScorer:
         self._lead_minutes = lead_minutes
         self._thresholds = check_thresholds(thresholds)
         self._families = _families(self._thresholds)
+        self._totals: Arrays = {}
         self._lead = 0
         self._hour_sums: np.ndarray | None = None
         self._picture_lead = int(np.abs(np.subtract(lead_minutes, _PICTURE_MINUTES)).argmin())
@@ -64,17 +65,17 @@ class CaseScorer:
             truth: (H, W) in mm/h.
         """
         area = self._area
+        members, truth = (np.require(rates, np.float32, ["C", "W"]) for rates in (members, truth))
         truth_and_mean = np.zeros((2, *truth.shape), np.float32)
-        for rows in area.strips():
-            fields = _scored_fields(members[:, rows], truth[rows], area.valid[rows])
-            block = RainBlock(fields, area, rows, self._lead)
-            for name, family in self._families.items():
+        np.copyto(truth_and_mean[0], truth, where=area.valid)
+        for strip in area.strips:
+            block = RainBlock(members[:, strip.rows], truth[strip.rows], area, strip)
+            for name in self._families:
                 if name not in ("hourly", "events"):
-                    family.update(block)
+                    self._measure(name, block)
             self._add_to_hour(block)
-            truth_and_mean[0, rows] = fields[0]
-            truth_and_mean[1, rows] = fields[1:].mean(0)
-        self._families["events"].update(RainBlock(truth_and_mean, area, slice(0, len(truth)), self._lead))
+            truth_and_mean[1:, strip.rows] = block.on_grid(block.wet[1:].mean(0, keepdims=True))
+        self._measure("events", MeanFrame(truth_and_mean, area))
         if self._lead == self._picture_lead:
             frames = {"truth": truth, "member": members[0], "mean": truth_and_mean[1]}
             self._picture = {name: _encode_picture(frame, area.valid) for name, frame in frames.items()}
@@ -83,9 +84,7 @@ class CaseScorer:
 
     def result(self) -> dict[str, Any]:
         """Return plain data: the case's `scores`, the `totals` that `summarise` needs, and a `picture`."""
-        totals: dict[str, Any] = {}
-        for name, family in self._families.items():
-            totals |= prefixed(f"{name}.", family.arrays())
+        totals = dict(self._totals)
         if "probabilities.table" in totals:
             # No diagram is drawn for a single lead time, and these counts would be most of the result.
             totals["probabilities.table"] = totals["probabilities.table"].sum(0, keepdims=True)
@@ -95,22 +94,30 @@ class CaseScorer:
         }
         return {"scores": without_nan(_summed([result], self._thresholds).compute()), **result}
 
+    def _measure(self, family: str, block: RainBlock | MeanFrame) -> None:
+        for name, share in prefixed(f"{family}.", self._families[family].measure(block)).items():
+            if name not in self._totals:
+                self._totals[name] = np.zeros((len(self._lead_minutes), *np.shape(share)))
+            self._totals[name][self._lead] += share
+
     def _add_to_hour(self, block: RainBlock) -> None:
         """A lead time's rate holds since the lead time before. That span may straddle the end of an hour."""
         if self._lead_minutes[-1] < _HOUR:
             return
         if self._hour_sums is None:
-            self._hour_sums = np.zeros((len(block.fields), *self._area.valid.shape), np.float32)
-        sums = self._hour_sums[:, block.rows]
-        start = self._lead_minutes[block.lead - 1] if block.lead else 0
-        end = self._lead_minutes[block.lead]
+            self._hour_sums = np.zeros((1 + len(block.members), *self._area.valid.shape), np.float32)
+        sums = self._hour_sums[:, block.strip.rows]
+        truth_sum, member_sums = sums[0], sums[1:]
+        start = self._lead_minutes[self._lead - 1] if self._lead else 0
+        end = self._lead_minutes[self._lead]
         while start < end:
             end_of_hour = _HOUR * (start // _HOUR + 1)
-            hours = (min(end, end_of_hour) - start) / _HOUR
+            hours = float(min(end, end_of_hour) - start) / _HOUR
+            truth_sum += hours * block.truth
             # Unlike NumPy, torch scales and adds in one pass.
-            torch.from_numpy(sums).add_(torch.from_numpy(block.fields), alpha=hours)
+            torch.from_numpy(member_sums).add_(torch.from_numpy(block.members), alpha=hours)
             if end >= end_of_hour:
-                self._families["hourly"].update(RainBlock(sums, self._area, block.rows, block.lead))
+                self._measure("hourly", RainBlock(member_sums, truth_sum, self._area, block.strip))
                 sums[:] = 0
             start = end_of_hour
 
@@ -171,14 +178,3 @@ def _summed(results: Iterable[Mapping[str, Any]], thresholds: Sequence[float]) -
             {name: torch.tensor(total, dtype=torch.float64) for name, total in result["totals"].items()}
         )
     return group
-
-
-def _scored_fields(members: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """(1 + M, rows, W): the truth and the members, with 0 for NaN and at the pixels that do not count."""
-    fields = np.empty((1 + len(members), *truth.shape), np.float32)
-    fields[0] = np.where(valid, truth, 0)
-    # NumPy vectorises this against an array, but not against a number.
-    np.fmax(members, np.zeros_like(fields[0]), out=fields[1:])
-    if not valid.all():
-        fields[1:] *= valid.astype(np.float32)
-    return fields

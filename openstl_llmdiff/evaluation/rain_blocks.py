@@ -1,11 +1,15 @@
-"""A whole composite of rain rates in pieces that are small enough to score at once."""
+"""A whole composite of rain rates, cut into strips and down to the pixels that are wet in some field.
 
-from collections.abc import Iterator
+The other pixels, usually most, add to no error.
+"""
+
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
+from einops import rearrange
 
 TILE_KM = 16
 """The side of the tiles that pooled scores take, and of the FSS's window."""
@@ -14,8 +18,39 @@ ROUGHNESS_KM = (2, 16)
 
 # A tile with less coverage is left out. In the others, a missing pixel is dry in forecast and truth.
 _LEAST_TILE_COVERAGE = 0.9
-# Pixels of one member in a block: enough to hide the cost of a call, and few enough to stay in the cache.
-_BLOCK_PIXELS = 2**16
+# Pixels of one member in a strip: enough to hide the cost of a call, and few enough to stay in the cache.
+_STRIP_PIXELS = 2**16
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some rows of a composite. No tile lies in two strips.
+
+    Attributes:
+        rows: Which they are.
+        pixels: The flat indices within the strip of the pixels that count, one tile after another.
+        tile_starts: Where each tile begins in `pixels`, and after those, its length.
+        is_scored_tile: For each tile, whether it is whole and has the coverage to count.
+    """
+
+    rows: slice
+    pixels: np.ndarray
+    tile_starts: np.ndarray
+    is_scored_tile: np.ndarray
+
+    @classmethod
+    def of(cls, valid: np.ndarray, rows: slice, tile_side: int) -> Self:
+        """Index the `rows` of (H, W) `valid`."""
+        height, width = valid[rows].shape
+        # -1 marks the pixels that do not count, and pads the tiles at the edges.
+        indices = np.where(valid[rows], np.arange(height * width).reshape(height, width), -1)
+        indices = np.pad(indices, [(0, -height % tile_side), (0, -width % tile_side)], constant_values=-1)
+        tiles = rearrange(indices, "(down y) (across x) -> down across (y x)", y=tile_side, x=tile_side)
+        counts = np.count_nonzero(tiles >= 0, axis=-1)
+        is_scored = counts / tile_side**2 > _LEAST_TILE_COVERAGE
+        is_scored[height // tile_side :] = False
+        is_scored[:, width // tile_side :] = False
+        return cls(rows, tiles[tiles >= 0], np.append(0, counts.cumsum()), is_scored.ravel())
 
 
 class ScoredArea:
@@ -27,9 +62,10 @@ class ScoredArea:
 
     Attributes:
         valid: As given.
-        pixels: How many are valid.
         tile_side: `TILE_KM` in pixels.
-        valid_tiles: (H // tile_side, W // tile_side) bool.
+        strips: Those that have a valid pixel.
+        pixel_count: How many pixels count.
+        tile_count: How many tiles count.
         lags: For each of `ROUGHNESS_KM`, that distance in pixels.
         valid_pairs: For each of those, (H, W - lag) bool: where a pixel and the one that far east are valid.
         pair_counts: For each of those, how many such pairs there are.
@@ -37,75 +73,72 @@ class ScoredArea:
 
     def __init__(self, valid: np.ndarray, pixel_km: float) -> None:
         self.valid = valid
-        self.pixels = np.count_nonzero(valid)
-        self.tile_side = max(1, round(TILE_KM / pixel_km))
-        coverage = pool_tiles(valid.astype(np.float64), self.tile_side, np.add) / self.tile_side**2
-        self.valid_tiles = coverage > _LEAST_TILE_COVERAGE
+        self.tile_side = side = max(1, round(TILE_KM / pixel_km))
+        height, width = valid.shape
+        row_count = side * max(1, round(_STRIP_PIXELS / (width * side)))
+        row_ranges = [slice(start, start + row_count) for start in range(0, height, row_count)]
+        self.strips = [Strip.of(valid, rows, side) for rows in row_ranges if valid[rows].any()]
+        self.pixel_count = sum(len(strip.pixels) for strip in self.strips)
+        self.tile_count = sum(int(strip.is_scored_tile.sum()) for strip in self.strips)
         self.lags = {km: max(1, round(km / pixel_km)) for km in ROUGHNESS_KM}
         self.valid_pairs = {km: valid[:, lag:] & valid[:, :-lag] for km, lag in self.lags.items()}
-        self.pair_counts = {km: np.count_nonzero(pairs) for km, pairs in self.valid_pairs.items()}
-
-    def strips(self) -> Iterator[slice]:
-        """Yield the rows of each block that has a valid pixel. No block cuts through a tile."""
-        height, width = self.valid.shape
-        row_count = self.tile_side * max(1, _BLOCK_PIXELS // (width * self.tile_side))
-        for start in range(0, height, row_count):
-            rows = slice(start, min(start + row_count, height))
-            if self.valid[rows].any():
-                yield rows
+        self.pair_counts = {km: int(pairs.sum()) for km, pairs in self.valid_pairs.items()}
 
 
-@dataclass
 class RainBlock:
-    """Some rows of one lead time, in mm/h or mm. Truth and members are 0 at pixels that do not count.
+    """One strip of one lead time, in mm/h or mm.
+
+    Args:
+        members: (M, rows, W) float32. NaN counts as dry.
+        truth: (rows, W) float32.
+        area: What counts in the whole composite.
+        strip: Where the block lies in it.
 
     Attributes:
-        fields: (1 + M, rows, W) float32: the truth, then the members.
-        area: What counts in the whole composite.
-        rows: Where the block lies in it.
-        lead: The index of the lead time.
+        members: As given, but without NaN at the pixels that count.
+        wet_indices: The flat indices of the n pixels that count and have rain in some field.
+        wet: (1 + M, n): the truth and then the members at those pixels.
     """
 
-    fields: np.ndarray
-    area: ScoredArea
-    rows: slice
-    lead: int
-
-    @cached_property
-    def pixels(self) -> int:
-        """How many of the block's pixels count."""
-        return np.count_nonzero(self.area.valid[self.rows])
-
-    @cached_property
-    def wet_indices(self) -> np.ndarray:
-        """The flat indices of the pixels with rain in any field. The others add to no error."""
-        return np.flatnonzero(self.fields.max(0) > 0)
-
-    @cached_property
-    def wet(self) -> np.ndarray:
-        """(1 + M, n): the fields at those pixels."""
-        flat = torch.from_numpy(self.fields).flatten(1)
-        return flat.index_select(1, torch.from_numpy(self.wet_indices)).numpy()
+    def __init__(self, members: np.ndarray, truth: np.ndarray, area: ScoredArea, strip: Strip) -> None:
+        self.area, self.strip, self.truth = area, strip, truth
+        peaks = np.maximum(members.max(0), truth).take(strip.pixels)
+        if np.isnan(peaks).any():
+            members = np.nan_to_num(members)
+            peaks = np.maximum(members.max(0), truth).take(strip.pixels)
+        self.members = members
+        self._wet_positions = np.flatnonzero(peaks > 0)
+        self.wet_indices = strip.pixels.take(self._wet_positions)
+        self.wet = np.empty((1 + len(members), len(self.wet_indices)), np.float32)
+        truth.take(self.wet_indices, out=self.wet[0])
+        # Twice as fast as NumPy's take.
+        flat_members, indices = torch.from_numpy(members).flatten(1), torch.from_numpy(self.wet_indices)
+        torch.index_select(flat_members, 1, indices, out=torch.from_numpy(self.wet[1:]))
 
     @cached_property
     def wet_logs(self) -> np.ndarray:
-        """(1 + M, n): log(1 + R) at those pixels."""
+        """(1 + M, n): log(1 + R) at the wet pixels."""
         # Twice as fast as log1p, and the rounding of 1 + R is far below any radar's step.
         return torch.from_numpy(self.wet + 1).log_().numpy()
 
-    def tiles(self, join: np.ufunc) -> np.ndarray:
-        """Return (1 + M, n): the sums (`np.add`) or maxima (`np.maximum`) over the tiles that count."""
-        side = self.area.tile_side
-        valid_tiles = self.area.valid_tiles[self.rows.start // side : self.rows.stop // side]
-        return pool_tiles(self.fields, side, join)[:, valid_tiles]
+    def wet_tiles(self, join: np.ufunc) -> np.ndarray:
+        """Return (1 + M, tiles): the sums (`np.add`) or maxima (`np.maximum`) of the wet tiles that count."""
+        starts = np.searchsorted(self._wet_positions, self.strip.tile_starts)
+        is_wet = np.diff(starts) > 0
+        joined = join.reduceat(self.wet, starts[:-1][is_wet], axis=1)
+        return joined[:, self.strip.is_scored_tile[is_wet]]
+
+    def on_grid(self, values: np.ndarray) -> np.ndarray:
+        """Put (F, n) values of the wet pixels back in their places, among zeros: (F, rows, W)."""
+        fields = np.zeros((len(values), self.truth.size), np.float32)
+        for field, wet_values in zip(fields, values, strict=True):
+            field[self.wet_indices] = wet_values
+        return fields.reshape(-1, *self.truth.shape)
 
 
-def pool_tiles(values: np.ndarray, side: int, join: np.ufunc) -> np.ndarray:
-    """Join the values in each whole tile: (..., H, W) -> (..., H // side, W // side)."""
-    *leading, height, width = values.shape
-    down, across = height // side, width // side
-    whole_tiles = values[..., : down * side, : across * side]
-    # NumPy is quick at joining whole rows and slow along a short last axis, so the rest is turned first.
-    rows = join.reduce(whole_tiles.reshape(*leading, down, side, across * side), axis=-2)
-    columns = np.moveaxis(rows.reshape(*leading, down, across, side), -1, 0).copy()
-    return join.reduce(columns, axis=0)
+@dataclass(frozen=True)
+class MeanFrame:
+    """One whole lead time: `fields` (2, H, W) are the truth and the ensemble mean, 0 outside the `area`."""
+
+    fields: np.ndarray
+    area: ScoredArea

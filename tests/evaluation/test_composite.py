@@ -34,7 +34,7 @@ def crps(members, truth):
 @pytest.mark.parametrize(("members", "pixel_km", "block"), [(5, 2, 400), (1, 1.06, 2**16), (2, 0.5, 1)])
 def test_the_scores_are_those_of_the_benchmarks_yardstick(test_data, monkeypatch, members, pixel_km, block):
     yardstick = runpy.run_path(str(test_data / "tools" / "verify.py"))
-    monkeypatch.setattr(rain_blocks, "_BLOCK_PIXELS", block)
+    monkeypatch.setattr(rain_blocks, "_STRIP_PIXELS", block)
     forecast, truth = showers(members)
     truth[1, 20:23, 5:9], truth[3, :, 40:], forecast[0, :, 30, :20] = np.nan, np.nan, np.nan
     wanted = yardstick["score"](forecast, np.zeros_like(truth), truth, 30, pixel_km)
@@ -121,3 +121,12 @@ def test_a_case_keeps_a_small_picture_of_the_hour():
 def test_thresholds_that_are_no_rain_rates_are_refused(thresholds):
     with pytest.raises(ConfigError, match="above 0 mm/h"):
         CaseScorer(np.ones((2, 2), bool), [5], 1, thresholds)
+
+
+def test_read_only_flipped_and_double_arrays_score_the_same():
+    members, truth = showers(2, leads=2)
+    scorer = CaseScorer(np.ones((37, 45), bool), [30, 60], 2, (1, 5))
+    for lead in range(2):
+        flipped = members[:, lead, ::-1].copy()[:, ::-1]
+        scorer.add(np.broadcast_to(flipped, flipped.shape), truth[lead].astype(float))
+    assert scorer.result() == score_case(members, truth)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import einsum
 from torch import Tensor
 
 from openstl_llmdiff.evaluation.blocks import Block
@@ -26,7 +25,7 @@ def brier_scores(tables: np.ndarray) -> np.ndarray:
         (thresholds, ...).
     """
     squared_errors = (_probabilities(tables.shape[1])[:, None] - [0, 1]) ** 2
-    sums = einsum(tables, squared_errors, "threshold count truth ..., count truth -> threshold ...")
+    sums = np.einsum("tco...,co->t...", tables, squared_errors)  # threshold, count of members, outcome
     return ratios(sums, tables.sum((1, 2)))
 
 

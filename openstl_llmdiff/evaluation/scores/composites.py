@@ -1,6 +1,8 @@
 """The scores of whole composites in mm/h, which a hindcast reports.
 
 A block's errors are divided by the size of its case, so the totals of many cases give means over cases.
+These shares are NumPy values, which `CaseScorer` adds up: with so many small ones, torch's calls would cost
+more than the scores.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,13 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
 
-from openstl_llmdiff.evaluation.rain_blocks import ROUGHNESS_KM, TILE_KM, RainBlock
+from openstl_llmdiff.evaluation.rain_blocks import ROUGHNESS_KM, TILE_KM, MeanFrame, RainBlock
 from openstl_llmdiff.evaluation.scores.calibration import brier_scores, reliability_diagram
-from openstl_llmdiff.evaluation.scores.crps import crps_sums
-from openstl_llmdiff.evaluation.scores.fss import fss_sums
+from openstl_llmdiff.evaluation.scores.fss import window_counts
 from openstl_llmdiff.evaluation.scores.thresholds import at_thresholds, contingency_scores, spell
 from openstl_llmdiff.evaluation.specs import ScoreSpec
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
@@ -46,10 +45,14 @@ class PixelCRPS(_CaseMeans):
         ScoreSpec("crps_mm", "CRPS (mm/h)", lower_is_better=True, unit="mm/h", definition="The same of R"),
     )
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
+    def measure(self, block: RainBlock) -> dict[str, Any]:
         """Sum both over the block."""
-        sums = {"crps_log": _crps(block.wet_logs), "crps_mm": _crps(block.wet), "weight": block.pixels}
-        return _shares(sums, block.area.pixels)
+        sums = {
+            "crps_log": _crps(block.wet_logs),
+            "crps_mm": _crps(block.wet),
+            "weight": len(block.strip.pixels),
+        }
+        return _shares(sums, block.area.pixel_count)
 
 
 class HourlyCRPS(_CaseMeans):
@@ -65,9 +68,11 @@ class HourlyCRPS(_CaseMeans):
         ),
     )
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
+    def measure(self, block: RainBlock) -> dict[str, Any]:
         """Sum it over the block."""
-        return _shares({"crps_hourly": _crps(block.wet), "weight": block.pixels}, block.area.pixels)
+        return _shares(
+            {"crps_hourly": _crps(block.wet), "weight": len(block.strip.pixels)}, block.area.pixel_count
+        )
 
 
 class TileCRPS(_CaseMeans):
@@ -89,12 +94,14 @@ class TileCRPS(_CaseMeans):
         ),
     )
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
+    def measure(self, block: RainBlock) -> dict[str, Any]:
         """Sum both over the block's tiles."""
-        means = block.tiles(np.add) / block.area.tile_side**2
-        log_maxima = np.log1p(block.tiles(np.maximum))
-        sums = {"crps_mean16": _crps(means), "crps_max16": _crps(log_maxima), "weight": means.shape[1]}
-        return _shares(sums, np.count_nonzero(block.area.valid_tiles))
+        sums = {
+            "crps_mean16": _crps(block.wet_tiles(np.add)) / block.area.tile_side**2,
+            "crps_max16": _crps(np.log1p(block.wet_tiles(np.maximum))),
+            "weight": np.count_nonzero(block.strip.is_scored_tile),
+        }
+        return _shares(sums, block.area.tile_count)
 
 
 class Amounts(LeadAccumulator):
@@ -131,18 +138,16 @@ class Amounts(LeadAccumulator):
         ),
     )
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
+    def measure(self, block: RainBlock) -> dict[str, Any]:
         """Sum each amount over the block, as the pair (truth, mean of the members)."""
         area = block.area
         wet_pixels = np.array([np.count_nonzero(field >= _WET_RATE) for field in block.wet])
         sums = {"volume": _truth_and_mean(block.wet.sum(1)), "wet": _truth_and_mean(wet_pixels)}
-        totals = _shares(sums, area.pixels)
-        logs = np.zeros_like(block.fields[: 1 + _ROUGHNESS_MEMBERS])
-        for field, wet_logs in zip(logs, block.wet_logs, strict=False):
-            field.ravel()[block.wet_indices] = wet_logs
+        totals = _shares(sums, area.pixel_count)
+        logs = block.on_grid(block.wet_logs[: 1 + _ROUGHNESS_MEMBERS])
         for km, lag in area.lags.items():
             differences = logs[..., lag:] - logs[..., :-lag]
-            differences *= area.valid_pairs[km][block.rows]
+            differences *= area.valid_pairs[km][block.strip.rows]
             squares = np.array([np.vdot(field, field) for field in differences])
             totals |= _shares({f"rough_{km}": _truth_and_mean(squares)}, area.pair_counts[km])
         return totals
@@ -172,19 +177,22 @@ class Probabilities(LeadAccumulator):
         super().__init__()
         self.thresholds = sorted({_BRIER_RATE, *thresholds})
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
+    def measure(self, block: RainBlock) -> dict[str, Any]:
         """Count the tables that `brier_scores` takes, and sum the score over the block."""
-        member_count = len(block.fields) - 1
+        member_count = len(block.members)
         tables = np.zeros((len(self.thresholds), member_count + 1, 2), np.int64)
         for table, threshold in zip(tables, self.thresholds, strict=True):
             events = block.wet >= threshold
             # Adding bytes is several times as fast as adding booleans into wider integers.
             with_event = events[1:].view(np.uint8).sum(0, np.min_scalar_type(member_count))
-            pairs = 2 * with_event.astype(np.intp) + events[0]
+            # Most pixels have no event in any field. They are filled in below, with the dry ones.
+            eventful = np.flatnonzero((with_event > 0) | events[0])
+            pairs = 2 * with_event.take(eventful).astype(np.intp) + events[0].take(eventful)
             table[:] = np.bincount(pairs, minlength=table.size).reshape(table.shape)
-        tables[:, 0, 0] += block.pixels - block.wet.shape[1]
-        sums = {"brier": brier_scores(tables) * block.pixels, "weight": block.pixels}
-        return _shares(sums, block.area.pixels) | {"table": torch.from_numpy(tables[None])}
+        pixel_count = len(block.strip.pixels)
+        tables[:, 0, 0] = pixel_count - tables.sum((1, 2))
+        sums = {"brier": brier_scores(tables) * pixel_count, "weight": pixel_count}
+        return _shares(sums, block.area.pixel_count) | {"table": tables}
 
     def scores(self, totals: Arrays) -> Arrays:
         """Return `brier_1`, and `brier_at_*` for the other thresholds."""
@@ -199,7 +207,7 @@ class Probabilities(LeadAccumulator):
 
 
 class Events(LeadAccumulator):
-    """CSI and FSS at `thresholds` in mm/h. Its blocks are whole frames of the truth and the ensemble mean.
+    """CSI and FSS at `thresholds` in mm/h. Its blocks are whole `MeanFrame`s.
 
     Their counts are summed over cases, since a mean would lack the cases without an event.
     """
@@ -217,10 +225,10 @@ class Events(LeadAccumulator):
         super().__init__()
         self.thresholds = thresholds
 
-    def measure(self, block: RainBlock) -> dict[str, Tensor]:
-        """Count the events and sum the FSS's terms, as (1, thresholds)."""
+    def measure(self, block: MeanFrame) -> dict[str, Any]:
+        """Count the events and sum the FSS's terms, at each threshold."""
         by_threshold = [self._measure_at(block, threshold) for threshold in self.thresholds]
-        return {name: torch.tensor([[sums[name] for sums in by_threshold]]) for name in by_threshold[0]}
+        return {name: np.array([sums[name] for sums in by_threshold]) for name in by_threshold[0]}
 
     def scores(self, totals: Arrays) -> Arrays:
         """Return `csi_at_*` and `fss_at_*`."""
@@ -228,19 +236,20 @@ class Events(LeadAccumulator):
         fss = ratios(totals["shared"].sum(0), totals["squares"].sum(0))
         return at_thresholds({"csi": csi, "fss": fss}, self.thresholds)
 
-    def _measure_at(self, block: RainBlock, threshold: float) -> dict[str, int]:
+    def _measure_at(self, block: MeanFrame, threshold: float) -> dict[str, Any]:
         events = block.fields >= threshold
         observed, forecast = events
         side = block.area.tile_side
         rows, columns = _bounding_box(observed | forecast, margin=side)
-        nearby_events = torch.from_numpy(events[:, rows, columns])
-        shared, squares = fss_sums(nearby_events, torch.tensor(block.area.valid[rows, columns]), side)
+        counts = window_counts(torch.from_numpy(events[:, rows, columns]), side).numpy()
+        counts *= block.area.valid[rows, columns]
+        observed_counts, forecast_counts = counts.astype(np.float32)
         return {
             "hits": np.count_nonzero(observed & forecast),
             "forecast": np.count_nonzero(forecast),
             "observed": np.count_nonzero(observed),
-            "shared": int(shared),
-            "squares": int(squares),
+            "shared": 2 * np.vdot(observed_counts, forecast_counts),
+            "squares": np.vdot(observed_counts, observed_counts) + np.vdot(forecast_counts, forecast_counts),
         }
 
 
@@ -258,16 +267,16 @@ def _crps(values: np.ndarray) -> float:
     """The empirical CRPS of (1 + M, n) truth and members, summed over n."""
     if not values.size:
         return 0.0
-    crps, _ = crps_sums(torch.from_numpy(values)[:, None])
-    return float(crps)
+    m = len(values) - 1
+    # As in `CRPS`: the distances from the truth to each member come first, then those between members.
+    distances = torch.pdist(torch.from_numpy(values), p=1).numpy()
+    return float(distances[:m].sum() / m - distances[m:].sum() / m**2)
 
 
 def _truth_and_mean(sums: np.ndarray) -> np.ndarray:
-    return np.array([sums[0], sums[1:].mean()])
+    return np.array([sums[0], sums[1:].sum() / (len(sums) - 1)])
 
 
-def _shares(sums: Mapping[str, ArrayLike], count: int) -> dict[str, Tensor]:
-    """A block's sums over its case's `count` of pixels or tiles, as the totals of one lead time."""
-    return {
-        name: torch.from_numpy(np.array([total], np.float64) / max(1, count)) for name, total in sums.items()
-    }
+def _shares(sums: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """A block's sums over its case's `count` of pixels or tiles."""
+    return {name: total / max(1, count) for name, total in sums.items()}

@@ -11,7 +11,7 @@ from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 from openstl_llmdiff.products.ensemble import member_mean
 
 
-def crps_sums(fields: Tensor) -> tuple[Tensor, Tensor]:
+def _crps_sums(fields: Tensor) -> tuple[Tensor, Tensor]:
     """Sum the empirical and the fair CRPS over each frame's pixels.
 
     Args:
@@ -53,7 +53,7 @@ class CRPS(LeadAccumulator):
 
     def measure(self, block: Block) -> dict[str, Tensor]:
         """Sum both forms over each frame."""
-        crps, fair = crps_sums(block.codes.flatten(2))
+        crps, fair = _crps_sums(block.codes.flatten(2))
         if self.protocol.gaussian and len(block.members) > 1:
             crps = _gaussian_crps(block).sum((-2, -1))
         return {"pixels": block.pixels, "crps": crps, "crps_fair": fair}

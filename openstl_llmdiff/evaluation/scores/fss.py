@@ -14,26 +14,15 @@ WINDOWS = (1, 4, 16)
 """The sides of the neighbourhoods, in pixels."""
 
 
-def fss_sums(events: Tensor, valid: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Sum the FSS's numerator and denominator over a window around each valid pixel.
-
-    Args:
-        events: (2, ..., H, W) bool: those of the forecast and of the truth. There are none beyond the grid.
-        valid: (..., H, W) bool.
-        side: Of a window, in pixels.
-
-    Returns:
-        The sums of 2fo and of f² + o², of shape (...), where f and o count a window's events.
-    """
+def window_counts(events: Tensor, side: int) -> Tensor:
+    """Count the (..., H, W) bool events in a window around each pixel. There are none beyond the grid."""
     # Narrow integers add faster.
-    counts = events.short() if side**2 <= torch.iinfo(torch.int16).max else events.int()
+    dtype = next(
+        dtype for dtype in (torch.uint8, torch.int16, torch.int32) if side**2 <= torch.iinfo(dtype).max
+    )
     before, after = side // 2, (side - 1) // 2
-    counts = pad(counts, [before, after, before, after])
-    counts = _running_sums(_running_sums(counts, side, axis=-2), side, axis=-1)
-    # In float64 these whole numbers add up exactly, and a matrix product gives all three sums in one pass.
-    fields = (counts * valid).flatten(-2).movedim(0, -2).double()
-    products = fields @ fields.mT
-    return 2 * products[..., 0, 1], products[..., 0, 0] + products[..., 1, 1]
+    padded = pad(events, [before, after, before, after]).view(torch.uint8).to(dtype)
+    return _running_sums(_running_sums(padded, side, axis=-2), side, axis=-1)
 
 
 def _running_sums(values: Tensor, length: int, axis: int) -> Tensor:
@@ -71,7 +60,12 @@ class FSS(LeadAccumulator):
         events = torch.stack([codes >= code for code in THRESHOLDS], 2)  # (2, T, thresholds, H, W)
         totals = {"reached": thresholds_reached(codes[1])}
         for side in WINDOWS:
-            totals[f"shared{side}"], totals[f"squares{side}"] = fss_sums(events, block.valid[:, None], side)
+            counts = window_counts(events, side) * block.valid[:, None]
+            # In float64 whole numbers add up exactly, and a matrix product gives all three sums in one pass.
+            pair = counts.flatten(-2).movedim(0, -2).double()
+            products = pair @ pair.mT
+            totals[f"shared{side}"] = 2 * products[..., 0, 1]
+            totals[f"squares{side}"] = products[..., 0, 0] + products[..., 1, 1]
         return totals
 
     def scores(self, totals: Arrays) -> Arrays:
