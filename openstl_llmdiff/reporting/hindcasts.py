@@ -89,9 +89,12 @@ def add_hindcasts(page: Page, runs: Sequence[Run], baseline: str | None, product
 
 def _same_cases(*summaries: Mapping[str, Any]) -> bool:
     """Persistence's errors depend on the data alone, so they tell apart two radars' cases of one time."""
-    times = [[case["time"] for case in summary["by_case"]] for summary in summaries]
-    errors = [summary["details"]["persistence"]["by_lead"][DECIDING_SCORE] for summary in summaries]
-    return times[0] == times[1] and len(errors[0]) == len(errors[1]) and np.allclose(*errors, 1e-4, 0)
+    first_times, second_times = ([case["time"] for case in summary["by_case"]] for summary in summaries)
+    first, second = (summary["details"]["persistence"]["by_lead"][DECIDING_SCORE] for summary in summaries)
+    if first_times != second_times or len(first) != len(second):
+        return False
+    # The errors are float32 sums, whose rounding differs between machines.
+    return np.allclose(first, second, rtol=1e-4, atol=0)
 
 
 def _row(run: Run, forecaster: str, name: str) -> Run:

@@ -59,7 +59,7 @@ def _averaged_again(run: Run, reached: Arrays) -> Run:
         scores, by_lead = summary[field], curves["by_lead"]
         for key in scores:
             if match := _SKILL_MEAN.fullmatch(key):
-                observed = reached[_pooling(key)].any((0, 2))
+                observed = reached[_pooling(key)].sum((0, 2))
                 scores[key] = float(mean_where_observed(_at_codes(scores, match["score"]), observed))
         observed_by_lead = np.isfinite(_at_codes(by_lead, "pod"))
         by_lead["csi_m"] = mean_where_observed(_at_codes(by_lead, "csi"), observed_by_lead).tolist()

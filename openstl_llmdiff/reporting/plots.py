@@ -98,8 +98,8 @@ def draw_rain_frames(path: Path, rows: Mapping[str, Mapping[str, np.ndarray]]) -
     from matplotlib.colors import from_levels_and_colors
     from matplotlib.figure import Figure
 
-    palette, classes = from_levels_and_colors(RAIN_LEVELS, ["white", *RAIN_COLOURS], extend="both")
-    palette = palette.with_extremes(bad=_NO_COVERAGE_COLOUR)
+    colours, classes = from_levels_and_colors(RAIN_LEVELS, ["white", *RAIN_COLOURS], extend="both")
+    palette = colours.with_extremes(bad=_NO_COVERAGE_COLOUR)
     first_row = next(iter(rows.values()))
     height, width = next(iter(first_row.values())).shape
     frame_height = _RAIN_FRAME * np.clip(height / width, 0.7, 1.5)

@@ -1,6 +1,8 @@
 """The continuous ranked probability score of the members."""
 
 import math
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -32,7 +34,7 @@ def _crps_sums(fields: Tensor) -> tuple[Tensor, Tensor]:
 class CRPS(LeadAccumulator):
     """The CRPS, empirical or Gaussian by protocol, and its fair form."""
 
-    specs = (
+    specs: ClassVar[Sequence[ScoreSpec]] = (
         ScoreSpec(
             "crps",
             "CRPS",
