@@ -23,6 +23,7 @@ from openstl_llmdiff.evaluation.results import HINDCAST
 from openstl_llmdiff.hindcast.journal import Journal
 from openstl_llmdiff.hindcast.replay import Case, Replay
 from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES, Schedule
+from openstl_llmdiff.hindcast.tally import Tally
 from openstl_llmdiff.hindcast.verdict import compare, verdict
 from openstl_llmdiff.inference import Nowcaster, load
 from openstl_llmdiff.methods.pysteps import import_pysteps
@@ -95,8 +96,8 @@ def hindcast(
         times = schedule.issue_times(radar.times, replay.step, model.needs.history, replay.lead_minutes[-1])
         # Without a checkpoint's hash, nothing would tell an earlier run's weights from these.
         journal = Journal(out.with_suffix(".cases"), replay) if out and model.sha256 else None
-        cases = _score_on_all_ranks(journal.score if journal else replay.score, times)
-        result = _result(replay, schedule, cases)
+        tally = _score_on_all_ranks(journal.score if journal else replay.score, times, replay.forecasters)
+        result = _result(replay, schedule, tally)
         if out and is_first_rank():
             with writing(out) as draft:
                 draft.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n")
@@ -118,18 +119,24 @@ def _open(inputs: Any, reading: Reading, model: Nowcaster) -> Radar:
     return open_archive(inputs, reading, model.scale)
 
 
-def _score_on_all_ranks(score: Callable[[np.datetime64], Case], times: Sequence[np.datetime64]) -> list[Case]:
-    """Each rank scores its share of `times`, and gets all cases in their order."""
+def _score_on_all_ranks(
+    score: Callable[[np.datetime64], Case], times: Sequence[np.datetime64], forecasters: Sequence[str]
+) -> Tally:
+    """Each rank scores its share of `times`, and gets the tally of all."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     patient_group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT) if ranks > 1 else None
-    progress = tqdm(times[rank::ranks], unit="case", disable=None if rank == 0 else True, leave=False)
-    shares = [[score(time) for time in progress]] * ranks
-    if ranks > 1:
-        dist.all_gather_object(shares, shares[rank], group=patient_group)
-    return sorted((case for share in shares for case in share), key=lambda case: case["time"])
+    tally = Tally(forecasters)
+    for time in tqdm(times[rank::ranks], unit="case", disable=None if rank == 0 else True, leave=False):
+        tally.add(score(time))
+    if ranks == 1:
+        return tally
+    tallies = [tally] * ranks
+    dist.all_gather_object(tallies, tally, group=patient_group)
+    return Tally.merged(tallies)
 
 
-def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[str, Any]:
+def _result(replay: Replay, schedule: Schedule, tally: Tally) -> dict[str, Any]:
+    cases = tally.cases
     outcomes = Counter(case["outcome"] for case in cases)
     scored = [case for case in cases if case["outcome"] == "scored"]
     dropped = [case for case in cases if "reason" in case]
@@ -142,7 +149,7 @@ def _result(replay: Replay, schedule: Schedule, cases: Sequence[Case]) -> dict[s
             warnings.append(f"The case of {case['time']} is dropped for all, as {case['reason']}.")
     warnings += _training_warnings(replay, scored)
     summaries = {
-        name: summarise([case[name] for case in scored], replay.thresholds) for name in replay.forecasters
+        name: summarise([{"totals": sums}], replay.thresholds) for name, sums in tally.totals.items()
     }
     scores = {name: summary.pop("scores") for name, summary in summaries.items()}
     comparison = compare(scored, rival=replay.forecasters[-1])

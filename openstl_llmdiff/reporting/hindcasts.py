@@ -37,7 +37,7 @@ def deciding_scores(case: Case, rival: str) -> tuple[float, float]:
 
 def for_result_file(cases: Sequence[Case], forecasters: Sequence[str], rival: str) -> list[Case]:
     """Cut each case down to what a report needs: its scores, and the pictures of the best and worst."""
-    best, worst = _best_and_worst(cases, rival)
+    best, worst = best_and_worst(cases, rival)
     shown_times = {case["time"] for case in best + worst}
     kept_cases: list[Case] = []
     for case in cases:
@@ -167,7 +167,7 @@ def _add_curves(page: Page, rows: Sequence[Run]) -> None:
         plots.draw_reliability(path, rows, titles)
 
 
-def _best_and_worst(cases: Sequence[Case], rival: str) -> tuple[list[Case], list[Case]]:
+def best_and_worst(cases: Sequence[Case], rival: str) -> tuple[list[Case], list[Case]]:
     """The few cases in which the forecast gains most on `rival`, and those in which it loses most."""
 
     def ratio(case: Case) -> float:
@@ -182,7 +182,7 @@ def _best_and_worst(cases: Sequence[Case], rival: str) -> tuple[list[Case], list
 
 def _add_cases(page: Page, run: Run) -> None:
     rival = run.summary["comparison"]["rival"]
-    best, worst = _best_and_worst(run.summary["by_case"], rival)
+    best, worst = best_and_worst(run.summary["by_case"], rival)
     for stem, cases in {"best": best, "worst": worst}.items():
         if not cases:
             continue

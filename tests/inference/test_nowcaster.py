@@ -8,8 +8,10 @@ import torch
 import xarray as xr
 
 import openstl_llmdiff as ol
+from openstl_llmdiff.checkpoints.format import write_checkpoint
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.methods.base import Lead
+from openstl_llmdiff.methods.rain.method import RainNowcast
 from openstl_llmdiff.radar.arrays import from_xarray
 from openstl_llmdiff.radar.observation import observe
 
@@ -211,11 +213,13 @@ def test_the_precision_can_be_set(tiled_doubling):
 
 def test_forecasting_loads_no_library_that_only_training_needs(make_radar, tmp_path):
     main(["train", "radar_mini/extrapolation.py", "--work-dir", str(tmp_path)])
+    rain = RainNowcast()
+    write_checkpoint(tmp_path / "rain.pth", rain, {"model": {"type": "RainNowcast"}}, rain.state_dict())
     make_radar(frames=4).to_netcdf(tmp_path / "in.nc")
     program = """
 import sys, openstl_llmdiff as ol, openstl_llmdiff.cli, xarray
 ol.load("model.pth").forecast(xarray.open_dataset("in.nc"))
-ol.cli.main(["predict", "model.pth", "in.nc", "--out", "out.nc"])
+ol.cli.main(["predict", "rain.pth", "in.nc", "--out", "out.nc", "--horizon", "10"])
 unwanted = {"mmengine.runner", "mmengine.model", "cv2", "tensorboard", "diffusers", "transformers"}
 sys.exit(" ".join(unwanted & set(sys.modules)) or 0)
 """

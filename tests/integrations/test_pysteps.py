@@ -6,6 +6,7 @@ import pytest
 from openstl_llmdiff import InputError, Nowcaster
 from openstl_llmdiff.integrations.pysteps import forecast
 from openstl_llmdiff.methods.extrapolation.method import Extrapolation
+from openstl_llmdiff.methods.rain.method import RainNowcast
 
 pysteps = pytest.importorskip("pysteps")
 RATES = {"unit": "mm/h", "transform": None, "accutime": 5, "zerovalue": 0, "threshold": 0.1}
@@ -123,3 +124,14 @@ def test_lists_of_steps_callbacks_and_timing_work_as_in_steps(rain, grid_free_do
         forecast(rain[:1], None, 1, **options)
     with pytest.raises(InputError, match="180 minutes ahead at most"):
         forecast(rain, None, [18.5], **options)
+
+
+def test_the_default_model_is_rain_and_it_serves_three_frames_and_fractional_steps(
+    drifting_rain, monkeypatch
+):
+    monkeypatch.setattr("openstl_llmdiff.integrations.pysteps.load", {"rain": Nowcaster(RainNowcast())}.get)
+    *observed, later = drifting_rain([0, 10, 20, 35]).numpy()
+    members = forecast(np.stack(observed), None, [1.5], 4, kmperpixel=2, timestep=10, seed=0, metadata=RATES)
+    assert members.shape == (4, 1, *later.shape)
+    # Even untrained, it carries the rain along.
+    assert np.abs(members.mean((0, 1)) - later).mean() < 0.7 * np.abs(observed[-1] - later).mean()
