@@ -7,16 +7,69 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cuboids import Axis, Cuboids, grid_of
+from .cuboids import Cuboids, Grid, grid_of
 from .dropout import drop
-
-Axes = tuple[Axis, ...]
 
 # Under this many multiplications a matrix, PyTorch's CPU product leaves BLAS for a much slower loop.
 _MIN_BLAS_WORK = 400
 # The CPU's softmax is up to nine times slower along a last axis that does not fill one vector.
 _CPU_VECTOR_LENGTH = 8
 _GRID_AXES = (1, 2, 3)
+
+
+class Reordering:
+    """Copies tokens from a grid into their cuboids, and back."""
+
+    def __init__(self, cuboids: Cuboids, grid: Grid) -> None:
+        self.axes = cuboids.axes(grid)
+        self.grid = grid
+        self.counts = [axis.cuboids for axis in self.axes]
+        self.sizes = [axis.size for axis in self.axes]
+        self.shifts = [axis.shift for axis in self.axes]
+        self.padded = tuple([count * size for count, size in zip(self.counts, self.sizes, strict=True)])
+
+        # Each axis is split in two. A cuboid's slots are the inner part, or the outer if it is dilated.
+        self.split: list[int] = []
+        cuboid_axes, slot_axes = [], []
+        for axis, count in zip(self.axes, self.counts, strict=True):
+            outer, inner = len(self.split) + 1, len(self.split) + 2
+            self.split += [axis.size, count] if axis.dilated else [count, axis.size]
+            cuboid_axes.append(inner if axis.dilated else outer)
+            slot_axes.append(outer if axis.dilated else inner)
+        heads_axis = len(self.split) + 1
+        self.order = [0, *cuboid_axes, heads_axis, *slot_axes, heads_axis + 1]
+
+    def to_cuboids(self, x: Tensor) -> Tensor:
+        """(B, T, H, W, heads, D) -> (B, cuboids, heads, slots, D), with zeros for padding."""
+        batch, *_, heads, head_size = x.shape
+        if self.padded != self.grid:
+            after_t, after_h, after_w = (axis.padded - axis.length for axis in self.axes)
+            x = F.pad(x, [0, 0, 0, 0, 0, after_w, 0, after_h, 0, after_t])
+        if any(self.shifts):
+            x = x.roll([-shift for shift in self.shifts], _GRID_AXES)
+        x = x.reshape(batch, *self.split, heads, head_size).permute(self.order)
+        return x.reshape(batch, math.prod(self.counts), heads, math.prod(self.sizes), head_size)
+
+    def from_cuboids(self, x: Tensor) -> Tensor:
+        """The inverse of `to_cuboids`."""
+        batch, _, heads, _, head_size = x.shape
+        x = x.reshape(batch, *self.counts, heads, *self.sizes, head_size)
+        x = x.permute([self.order.index(position) for position in range(x.ndim)])
+        x = x.reshape(batch, *self.padded, heads, head_size)
+        if any(self.shifts):
+            x = x.roll(self.shifts, _GRID_AXES)
+        if self.padded != self.grid:
+            frames, height, width = self.grid
+            x = x[:, :frames, :height, :width]
+        return x.contiguous()
+
+    def regions(self, device: torch.device) -> Tensor:
+        """(cuboids, slots): 0 for padding, else a number shared by the tokens on one side of every wrap."""
+        wraps_t, wraps_h, wraps_w = (
+            torch.arange(axis.length, device=device) < axis.shift for axis in self.axes
+        )
+        region = 1 + 4 * wraps_t[:, None, None] + 2 * wraps_h[:, None] + wraps_w
+        return self.to_cuboids(region[None, ..., None, None])[0, :, 0, :, 0]
 
 
 def attend(
@@ -29,55 +82,24 @@ def attend(
 ) -> Tensor:
     """`packed_cuboid_attention` on checked arguments."""
     q, k, v = (part for projection in projections for part in _unpack(projection))
-    query_axes = cuboids.axes(grid_of(q))
-    key_axes = query_axes if k.shape == q.shape else cuboids.axes(grid_of(k))
-    q = to_cuboids(q, query_axes)
-    k = to_cuboids(k, key_axes)
-    v = to_cuboids(v, key_axes)
+    queries = Reordering(cuboids, grid_of(q))
+    keys = queries if k.shape == q.shape else Reordering(cuboids, grid_of(k))
+    q = queries.to_cuboids(q)
+    k = keys.to_cuboids(k)
+    v = keys.to_cuboids(v)
 
     scores = _product(q, k.mT).mul_(q.shape[-1] ** -0.5)
     if bias is not None:
         scores += bias
-    mask = visible(query_axes, key_axes, q.device)
+    mask = visible(queries, keys, q.device)
     if mask is not None:
         scores += torch.where(mask, 0.0, -math.inf)
     all_scores = [scores]
     if global_scores is not None and global_values is not None:
-        all_scores.append(to_cuboids(global_scores, query_axes))
+        all_scores.append(queries.to_cuboids(global_scores))
         v = append_global_values(v, global_values)
     weights = drop(_joint_softmax(all_scores), dropout).to(v.dtype)
-    return from_cuboids(_product(weights, v), query_axes)
-
-
-def to_cuboids(x: Tensor, axes: Axes) -> Tensor:
-    """(B, T, H, W, heads, D) -> (B, cuboids, heads, slots, D), with zeros for padding."""
-    batch, *_, heads, head_size = x.shape
-    if any(axis.padded != axis.length for axis in axes):
-        after_t, after_h, after_w = (axis.padded - axis.length for axis in axes)
-        x = F.pad(x, [0, 0, 0, 0, 0, after_w, 0, after_h, 0, after_t])
-    if any(axis.shift for axis in axes):
-        x = x.roll([-axis.shift for axis in axes], _GRID_AXES)
-    split = []
-    for axis in axes:
-        split += [axis.size, axis.cuboids] if axis.dilated else [axis.cuboids, axis.size]
-    x = x.reshape(batch, *split, heads, head_size).permute(_cuboid_order(axes))
-    cuboids = math.prod([axis.cuboids for axis in axes])
-    slots = math.prod([axis.size for axis in axes])
-    return x.reshape(batch, cuboids, heads, slots, head_size)
-
-
-def from_cuboids(x: Tensor, axes: Axes) -> Tensor:
-    """The inverse of `to_cuboids`."""
-    batch, _, heads, _, head_size = x.shape
-    order = _cuboid_order(axes)
-    x = x.reshape(batch, *[axis.cuboids for axis in axes], heads, *[axis.size for axis in axes], head_size)
-    x = x.permute([order.index(position) for position in range(x.ndim)])
-    x = x.reshape(batch, *[axis.padded for axis in axes], heads, head_size)
-    if any(axis.shift for axis in axes):
-        x = x.roll([axis.shift for axis in axes], _GRID_AXES)
-    if any(axis.padded != axis.length for axis in axes):
-        x = x[:, : axes[0].length, : axes[1].length, : axes[2].length]
-    return x.contiguous()
+    return queries.from_cuboids(_product(weights, v))
 
 
 def append_global_values(v: Tensor, global_values: Tensor) -> Tensor:
@@ -87,28 +109,12 @@ def append_global_values(v: Tensor, global_values: Tensor) -> Tensor:
     return torch.cat([v, for_each_cuboid], dim=-2)
 
 
-def visible(query_axes: Axes, key_axes: Axes, device: torch.device) -> Tensor | None:
+def visible(queries: Reordering, keys: Reordering, device: torch.device) -> Tensor | None:
     """(cuboids, 1, Nq, Nk): which keys each query sees, or None for all of them."""
-    if all(axis.regular for axis in query_axes):
+    if queries.padded == queries.grid and not any(queries.shifts):
         return None
     # Padding sees padding, so that no row of the softmax is empty.
-    return _regions(query_axes, device)[:, None, :, None] == _regions(key_axes, device)[:, None, None, :]
-
-
-def _regions(axes: Axes, device: torch.device) -> Tensor:
-    """(cuboids, slots): 0 for padding, else a number shared by the tokens on one side of every wrap."""
-    wraps_t, wraps_h, wraps_w = (torch.arange(axis.length, device=device) < axis.shift for axis in axes)
-    region = 1 + 4 * wraps_t[:, None, None] + 2 * wraps_h[:, None] + wraps_w
-    return to_cuboids(region[None, ..., None, None], axes)[0, :, 0, :, 0]
-
-
-def _cuboid_order(axes: Axes) -> list[int]:
-    """The permutation from (B, T split, H split, W split, heads, D) to (B, cuboid, heads, slot, D)."""
-    # Each axis is split in two. A cuboid's slots are the inner part, or the outer if it is dilated.
-    cuboid = [2 * index + (2 if axis.dilated else 1) for index, axis in enumerate(axes)]
-    slot = [2 * index + (1 if axis.dilated else 2) for index, axis in enumerate(axes)]
-    heads = 2 * len(axes) + 1
-    return [0, *cuboid, heads, *slot, heads + 1]
+    return queries.regions(device)[:, None, :, None] == keys.regions(device)[:, None, None, :]
 
 
 def _unpack(projection: Tensor) -> Sequence[Tensor]:
@@ -129,7 +135,11 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def _joint_softmax(parts: list[Tensor]) -> Tensor:
     """One softmax over the last axes of all parts."""
     keys = sum(part.shape[-1] for part in parts)
-    axis = 0 if parts[0].is_cpu and keys < _CPU_VECTOR_LENGTH else -1
-    parts = [part.movedim(-1, axis) for part in parts]
-    joined = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
-    return joined.softmax(axis).movedim(axis, -1)
+    if not parts[0].is_cpu or keys >= _CPU_VECTOR_LENGTH:
+        return _join(parts, -1).softmax(-1)
+    keys_first = [part.movedim(-1, 0) for part in parts]
+    return _join(keys_first, 0).softmax(0).movedim(0, -1)
+
+
+def _join(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 
 from llmdiff_kernels import packed_cuboid_attention
-from llmdiff_kernels.plain_attention import append_global_values, from_cuboids, to_cuboids, visible
+from llmdiff_kernels.plain_attention import Reordering, append_global_values, visible
 from openstl_llmdiff.benchmarks.attention_cases import Case
 
 Operator = Callable[[dict[str, Tensor], float], Tensor]
@@ -78,9 +78,9 @@ class Reordered:
     """PyTorch's fused attention on a batch of cuboids. The mask is made once, outside the timing."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.query_axes = case.cuboids.axes(case.grid)
-        self.key_axes = case.cuboids.axes(case.key_grid)
-        self.visible = visible(self.query_axes, self.key_axes, device)
+        self.queries = Reordering(case.cuboids, case.grid)
+        self.keys = Reordering(case.cuboids, case.key_grid)
+        self.visible = visible(self.queries, self.keys, device)
 
     def _gather(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The queries, keys, values and global logits, each (B * cuboids, heads, slots, ...).
@@ -88,19 +88,19 @@ class Reordered:
         Neither peer takes ready logits for further keys, so those keys are zeros and their logits a bias.
         """
         q, k, v = (x for packed in _projections(inputs) for x in packed.unbind(4))
-        q = to_cuboids(q, self.query_axes)
-        k = to_cuboids(k, self.key_axes)
-        v = to_cuboids(v, self.key_axes)
+        q = self.queries.to_cuboids(q)
+        k = self.keys.to_cuboids(k)
+        v = self.keys.to_cuboids(v)
         scores = None
         if "global_scores" in inputs:
             v = append_global_values(v, inputs["global_values"])
             k = F.pad(k, (0, 0, 0, inputs["global_values"].shape[1]))
-            scores = to_cuboids(inputs["global_scores"], self.query_axes).flatten(0, 1)
+            scores = self.queries.to_cuboids(inputs["global_scores"]).flatten(0, 1)
         return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scores
 
     def _scatter(self, out: Tensor) -> Tensor:
-        cuboids = math.prod([axis.cuboids for axis in self.query_axes])
-        return from_cuboids(out.unflatten(0, (-1, cuboids)), self.query_axes)
+        cuboids = math.prod(self.queries.counts)
+        return self.queries.from_cuboids(out.unflatten(0, (-1, cuboids)))
 
     def sdpa(self, inputs: dict[str, Tensor], dropout: float) -> Tensor:
         """The operator through `scaled_dot_product_attention`, with the bias and the mask as one tensor."""

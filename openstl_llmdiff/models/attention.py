@@ -41,7 +41,7 @@ class RelativeBias(nn.Module):
     def forward(self, queries: Grid, keys: Grid) -> Tensor:
         """The extents of the query and key cuboids -> (heads, Nq, Nk)."""
         rows = _table_rows(self.span, queries, keys, self.table.device)
-        return rearrange(F.embedding(rows, self.table), "q k heads -> heads q k")
+        return F.embedding(rows, self.table).permute(2, 0, 1)
 
 
 @cache
