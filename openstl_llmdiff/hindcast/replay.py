@@ -70,11 +70,12 @@ class Replay:
         if model.scale is None:
             shortest = model.needs.minutes[0]
             self.step = feed_step * math.ceil(shortest / feed_step)
-            self.pixel_km, self._linear = radar.grid.pixel_km, Frame.linear
+            self.grid, self._linear = radar.grid, Frame.linear
         else:
             conversion = Conversion(radar, model.scale)
             self.step = model.scale.minutes
-            self.pixel_km, self._linear = conversion.grid.pixel_km, conversion.linear
+            self.grid, self._linear = conversion.grid, conversion.linear
+        self.pixel_km = self.grid.pixel_km
         self.lead_minutes = model.lead_minutes(self.step, horizon)
 
     @property

@@ -188,18 +188,21 @@ def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
     issued = np.array([case["time"] for case in cases], dtype="datetime64[s]")
     ended = after(issued, np.array(replay.lead_minutes[-1]))
     is_known = np.zeros(len(cases), dtype=bool)
-    for first, last in _periods(replay.model.trained_on):
-        is_known |= (issued <= np.datetime64(last)) & (ended >= np.datetime64(first))
+    is_same_place = False
+    for record in _records(replay.model.trained_on):
+        for first, last in filter(None, record.get("periods") or [record.get("period")]):
+            overlaps = (issued <= np.datetime64(last)) & (ended >= np.datetime64(first))
+            is_known |= overlaps
+            is_same_place |= overlaps.any() and replay.grid.place in (record.get("place") or "").split("; ")
     if not is_known.any():
         return []
-    return [
-        f"{replay.model.name} was trained on the period of {is_known.sum()} of these {len(cases)} cases, so "
-        "the scores may flatter it; choose other days with --from and --until."
-    ]
+    trained = f"{replay.model.name} was trained on the period of {is_known.sum()} of these {len(cases)} cases"
+    if is_same_place:
+        return [f"{trained}, so the scores may flatter it; choose other days with --from and --until."]
+    # A crop or a regridded copy of the training data has another place too.
+    return [f"{trained}, on another grid; if that covers this area, the scores may flatter it."]
 
 
-def _periods(trained_on: Mapping[str, Any]) -> Iterator[Sequence[str]]:
+def _records(trained_on: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     for training in trained_on, *trained_on.get("earlier", []):
-        for split in "train", "val":
-            record = training.get(split) or {}
-            yield from filter(None, record.get("periods") or [record.get("period")])
+        yield from (training[split] for split in ("train", "val") if training.get(split))
