@@ -87,7 +87,8 @@ def overlap(trained: Settings, scored: Settings) -> bool:
         return False
     first, last = (parse_time(time, "period") for time in trained["period"])
     scored_first, scored_last = (parse_time(time, "period") for time in scored["period"])
-    return trained["place"] == scored["place"] and first <= scored_last and scored_first <= last
+    share_a_time = bool(first <= scored_last and scored_first <= last)
+    return share_a_time and trained["place"] == scored["place"]
 
 
 def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: str) -> None:

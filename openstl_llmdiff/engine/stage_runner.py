@@ -52,7 +52,7 @@ class StageRunner(NowcastRunner):
     ) -> None:
         config = stage.config
         sections = {key: config[key] for key in TRAINING_KEYS if config.get(key) is not None}
-        sections.setdefault("randomness", {"seed": 0})
+        sections["randomness"] = {"seed": 0, **sections.get("randomness", {})}
         for split, dataset in data.datasets.items():
             method.check_dataset(dataset)
             sections[f"{split}_dataloader"] = {**sections[f"{split}_dataloader"], "dataset": dataset}

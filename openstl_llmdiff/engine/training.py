@@ -145,7 +145,7 @@ def _runner(
     stage: Stage, data: StageData, checkpoint: Settings | None = None, highest_rate: float | None = None
 ) -> StageRunner:
     """A runner with random weights. Its model has the constants of the `checkpoint` that it will load."""
-    seed = (stage.config.get("randomness") or {"seed": 0}).get("seed")
+    seed = (stage.config.get("randomness") or {}).get("seed", 0)
     require_count("randomness.seed", seed, least=0)
     torch.manual_seed(derive_seed(seed, "weights"))
     settings = stage.config["model"]
