@@ -195,7 +195,7 @@ class Test:
         draw_forecast(path, observed, images, self.model.scale, f"{note}{sample['id']}")
 
 
-def replaying(config: Settings, path: Path) -> Settings:
+def replaying(config: Settings, path: Path) -> dict[str, Any]:
     """The config with the saved forecasts in `path` in place of its model, for a `Test` without weights."""
     task = {key: value for key, value in config["model"].items() if key in ("shape", "scale")}
     return {**config, "model": {"type": "SavedForecasts", "path": str(path), **task}}

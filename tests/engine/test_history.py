@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyproj
 import pytest
 import torch
 import xarray as xr
@@ -66,9 +67,12 @@ def archive_config(small_config, tmp_path):
             "y": ("y", np.arange(16) * -2.0, {"units": "km"}),
             "x": ("x", west + np.arange(16) * 2.0, {"units": "km"}),
         }
+        projection = pyproj.CRS("+proj=laea +lat_0=52 +lon_0=5 +units=km").to_cf()
         if not (tmp_path / name).exists():
             field = xr.DataArray(rain, coordinates, name="rain", attrs={"units": "mm/h"})
-            field.to_netcdf(tmp_path / name)
+            field.assign_coords(crs=((), 0, projection)).assign_attrs(grid_mapping="crs").to_netcdf(
+                tmp_path / name
+            )
         config = read_config(small_config, {"model.scale.quantity": "rain_rate", "train_cfg.max_iters": 1})
         dataset = {"type": "ArchiveDataset", "root": str(tmp_path / name), "scale": config["model"]["scale"]}
         dataset |= {"observed": 3, "predicted": 2, "size": 16, "crops": 1}
