@@ -46,7 +46,8 @@ def _compare(case: str, options: Options) -> list[Result]:
         metric.reset()
         metric.update(unit_members.mean(-1), unit_truth)
         pair = [x if backend == "torch" else x.cpu().numpy() for x in (unit_truth, unit_members)]
-        crps = scoringrules.crps_ensemble(*pair, estimator=estimator, backend=backend)
+        with device:  # scoringrules makes its own tensors on the default device
+            crps = scoringrules.crps_ensemble(*pair, estimator=estimator, backend=backend)
         return [metric.compute()[74]["csi"], float(crps.mean())]
 
     wanted = torch.tensor(ours())

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from openstl_llmdiff.benchmarks import contest, data, forecast, model
+from openstl_llmdiff.benchmarks import contest, data, forecast, model, scores
+from openstl_llmdiff.benchmarks.report import Options
 from openstl_llmdiff.benchmarks.timing import peak_megabytes
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.models import Shape
@@ -47,6 +48,17 @@ def test_ours_is_timed_beside_its_peers(benchmark, name, contenders):
 def test_forecasts_are_timed_beside_steps(benchmark):
     pytest.importorskip("pysteps")
     assert benchmark("forecast", "--peers", "STEPS spectral x1") == ["ours", "STEPS spectral x1"]
+
+
+@pytest.mark.slow
+def test_the_scores_peers_take_tensors_on_a_gpu(monkeypatch, gpu):
+    monkeypatch.setitem(contest.SHAPES, "tiny", Shape(3, 1, 32, 32))
+    # A pretended GPU has no values, times or memory to compare.
+    monkeypatch.setattr(
+        scores, "contest", lambda task, case, calls, *_: [calls.get("torch qd", calls["ours"])()]
+    )
+    ((peer, _),) = scores.run(Options(gpu, only=["tiny"]))
+    assert len(peer) == 2
 
 
 def test_a_wrong_result_is_not_timed(benchmark, monkeypatch):
