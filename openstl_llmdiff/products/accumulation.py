@@ -230,12 +230,13 @@ def _spread_back(totals: Tensor, motion: Tensor, shortest: float, longest: float
         shifts.append((shortest, 1.0))
 
     motion = enlarge(motion[None], totals.shape[-2:])
-    missing = totals.sum(0).isnan()[None, None]
+    missing = totals.sum(0).isnan()[None, None].float()
+    present = 1 - missing
     for minutes, weight in shifts:
         downwind = pixel_coordinates(motion) + motion * minutes
         # Where the rain has gone out of coverage, the pixel's own total stands in for it.
-        lost = sample_at(missing.float(), downwind)
+        lost = sample_at(missing, downwind)
         for members in totals[None].split(MEMBERS_AT_ONCE, dim=1):
-            shifted = sample_at(members.masked_fill(missing, 0), downwind).addcmul_(members, lost)
+            shifted = sample_at(members.nan_to_num().mul_(present), downwind).addcmul_(members, lost)
             members.lerp_(shifted, weight)
     return totals

@@ -101,7 +101,7 @@ def exceedance_probability(members: Members, threshold: float | Sequence[float])
         DataError: As for `ensemble_mean`.
     """
     thresholds = np.atleast_1d(threshold).tolist()
-    result = _by_pixel(lambda block: [share_reaching(block, t) for t in thresholds], _as_tensor(members))
+    result = _by_pixel(lambda block: [_share_reaching(block, t) for t in thresholds], _as_tensor(members))
     axis = ("threshold", threshold, _attributes(members, "threshold of {}"))
     title = "share of members at or above the threshold of {}"
     return _like(members, result if np.ndim(threshold) else result[0], title, axis, units="1")
@@ -113,13 +113,6 @@ def member_mean(values: Tensor) -> Tensor:
         return values[0]
     # CUDA would multiply by a Python scalar's reciprocal, which can land just below a threshold.
     return values[0] + (values[1:] - values[0]).sum(0) / values.new_full((), len(values))
-
-
-def share_reaching(values: Tensor, threshold: float) -> Tensor:
-    """The share of axis 0 that is at or above `threshold`."""
-    # Comparing straight into floats is several times as fast as converting booleans.
-    reached = torch.ge(values, threshold, out=values.new_empty(values.shape))
-    return reached.sum(0) / values.new_full((), len(values))
 
 
 def match_intensities(pattern: Tensor, members: Tensor) -> Tensor:
@@ -135,6 +128,17 @@ def interpolate(ordered: Tensor, level: float) -> Tensor:
     # Unrounded, 0.8 * 3 - 2 is below 0.4, and a quantile that is on a threshold would miss it.
     rank = round(level * (len(ordered) - 1), 9)
     return ordered[math.floor(rank)].lerp(ordered[math.ceil(rank)], round(rank % 1, 9))
+
+
+def _share_reaching(values: Tensor, threshold: float) -> Tensor:
+    """The share of axis 0 that is at or above `threshold`."""
+    if values.is_cpu:
+        # NumPy compares and counts bytes several times as fast.
+        reached = (values.numpy() >= threshold).view(np.uint8)
+        counts = torch.from_numpy(reached.sum(0, dtype=np.min_scalar_type(len(values))))
+    else:
+        counts = (values >= threshold).sum(0)
+    return counts.to(values.dtype) / values.new_full((), len(values))
 
 
 def _is_labelled(members: Any) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
+import rasterio.shutil
 import torch
 import xarray as xr
 
@@ -19,6 +20,9 @@ from openstl_llmdiff.products.request import Quantity
 from openstl_llmdiff.products.stream import Receiver, Snapshot, example_members
 from openstl_llmdiff.products.times import time_text
 from openstl_llmdiff.radar.signature import SIGNATURE
+
+COG_OPTIONS = {"driver": "COG", "compress": "deflate", "level": 1, "blocksize": 256, "resampling": "nearest"}
+"""Every reader knows deflate. The default resampling, cubic, would put negative rain into the overviews."""
 
 MISSING_FLAG = 255
 """The no-data value of `unseen`. That of the products is NaN."""
@@ -95,7 +99,7 @@ def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> by
         units = "" if axis.attrs["units"] == "1" else f" {axis.attrs['units']}"
         descriptions = [f"{axis.name} {value:g}{units}" for value in axis.values]
     profile = {
-        "driver": "COG",
+        "driver": "MEM",
         "count": len(bands),
         "height": grid.shape[0],
         "width": grid.shape[1],
@@ -103,17 +107,14 @@ def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> by
         "nodata": np.nan if bands.dtype.kind == "f" else MISSING_FLAG,
         "crs": grid.crs.to_wkt(),
         "transform": rasterio.Affine(*grid.transform),
-        "compress": "deflate",
-        "level": 1,
-        # The default, cubic, would put negative rain into the overviews.
-        "overview_resampling": "nearest",
-        "num_threads": torch.get_num_threads(),
     }
     # In memory, GDAL can leave no side file, and a full disk is reported as for any other output.
-    with rasterio.MemoryFile() as memory:
-        with memory.open(**profile) as file:
-            file.write(bands)
-            file.descriptions = descriptions
-            file.units = [field.attrs["units"]] * len(bands)
-            file.update_tags(**tags, long_name=field.attrs["long_name"], units=field.attrs["units"])
-        return memory.read()
+    with rasterio.open("", "w", **profile) as image, rasterio.MemoryFile() as file:
+        image.write(bands)
+        image.descriptions = descriptions
+        image.units = [field.attrs["units"]] * len(bands)
+        image.update_tags(**tags, long_name=field.attrs["long_name"], units=field.attrs["units"])
+        # GDAL would otherwise compress the overviews twice.
+        with rasterio.Env(COG_TMP_COMPRESSION="NONE"):
+            rasterio.shutil.copy(image, file.name, num_threads=torch.get_num_threads(), **COG_OPTIONS)
+        return file.read()

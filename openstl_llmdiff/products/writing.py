@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -155,10 +156,12 @@ def _run(
         on_terminal_only = None
         bar = tqdm(desc="Forecast", total=len(forecast.lead_minutes), disable=on_terminal_only, leave=False)
         stack.enter_context(bar)
+        # The writers work side by side, but not beside the model: that would hold a second lead time.
+        pool = stack.enter_context(ThreadPoolExecutor(max(1, len(receivers))))
 
         def receive(snapshot: Snapshot) -> None:
-            for receiver in receivers:
-                receiver(snapshot)
+            for task in [pool.submit(receiver, snapshot) for receiver in receivers]:
+                task.result()
             if snapshot.quantity.period is None:
                 bar.update()
 

@@ -1,3 +1,4 @@
+import threading
 import weakref
 from dataclasses import replace
 
@@ -129,8 +130,10 @@ def test_no_lead_time_is_held_while_the_next_is_computed(make_forecast, showers,
     handed_out = []
 
     def watch(lead_time):
-        assert all(reference() is None for reference in handed_out)
-        handed_out.append(weakref.ref(lead_time.members))
+        # A writer's thread lets go of its task just after it has reported.
+        assert all(released.wait(timeout=10) for released in handed_out)
+        handed_out.append(threading.Event())
+        weakref.finalize(lead_time.members, handed_out[-1].set)
         return lead_time
 
     write_forecast(replace(forecast, lead_times=map(watch, forecast)), tmp_path / "f.nc", **EVERYTHING)
