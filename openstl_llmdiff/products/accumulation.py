@@ -7,7 +7,6 @@ first, and the sum is spread once.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,19 +17,11 @@ from torch import Tensor
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.units import QUANTITIES, parse_units
-from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
-from openstl_llmdiff.motion.flow import optical_flow, resize_flow
-from openstl_llmdiff.motion.smoothing import enlarge, shrink, smooth
 from openstl_llmdiff.products.times import lead_minutes_of, time_axis
+from openstl_llmdiff.products.tracks import RateSum, estimate_motion, motion_pattern
 
 MINUTE_DIGITS = 3
 """Times are compared to this many decimals of a minute, so that steps of 1/3 minute end a period."""
-
-MEMBERS_AT_ONCE = 5
-"""Members that are moved together share the interpolation's weights, and each costs a copy of the grid."""
-
-COARSENINGS = (1, 4)
-"""Motion is estimated on grids this much coarser. The second finds small cells that jump far in a step."""
 
 
 def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = None) -> xr.DataArray:
@@ -70,7 +61,7 @@ def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = N
     first_motion = given
     if given is None and minutes <= lead_minutes[0] and len(lead_minutes) > 1:
         # The first period holds one frame, and none comes before it.
-        first_motion = estimate_motion([_pattern(rates_at(0)), _pattern(rates_at(1))]) / step
+        first_motion = estimate_motion([motion_pattern(rates_at(0)), motion_pattern(rates_at(1))]) / step
     accumulator = Accumulator(minutes)
     totals = []
     for index, lead in enumerate(lead_minutes):
@@ -132,10 +123,10 @@ class Accumulator:
         self._finished = 0
         self._lead = 0.0
         # Keyed by the part of a step that lies in the period, in minutes before the step's end.
-        self._sums: dict[tuple[float, float], Tensor] = {}
+        self._sums: dict[tuple[float, float], RateSum] = {}
         self._motion_sum: Tensor | float = 0.0
         self._motion_count = 0
-        self._patterns = [] if observed is None else [_pattern(observed[None])]
+        self._patterns = [] if observed is None else [motion_pattern(observed[None])]
 
     def add(self, rates: Tensor, lead: float, motion: Tensor | None) -> Iterator[Tensor]:
         """Take the next step.
@@ -153,7 +144,7 @@ class Accumulator:
         start, step = self._lead, lead - self._lead
         self._lead = lead
         if motion is None:
-            self._patterns.append(_pattern(rates))
+            self._patterns.append(motion_pattern(rates))
         while start < lead:
             period_end = round((self._finished + 1) * self._minutes, MINUTE_DIGITS)
             end = min(lead, period_end)
@@ -162,52 +153,26 @@ class Accumulator:
                 self._motion_sum = self._motion_sum + motion
                 self._motion_count += 1
             if end == period_end:
-                yield self._finish(step)
+                yield self._finish(rates.shape, step)
                 self._patterns = self._patterns[-1:] if end == lead else self._patterns[-2:]
             start = end
 
     def _add_part(self, rates: Tensor, part: tuple[float, float]) -> None:
-        hours = (part[1] - part[0]) / 60
-        if part in self._sums:
-            self._sums[part].add_(rates, alpha=hours)
-        else:
-            self._sums[part] = rates * hours
+        if part not in self._sums:
+            self._sums[part] = RateSum(rates.shape, *part)
+        self._sums[part].add(rates)
 
-    def _finish(self, step: float) -> Tensor:
+    def _finish(self, shape: torch.Size, step: float) -> Tensor:
         if self._motion_count:
             motion = torch.as_tensor(self._motion_sum) / self._motion_count
         else:
             motion = estimate_motion(self._patterns) / step
-        total, *others = (_spread_back(sums, motion, *part) for part, sums in self._sums.items())
-        for other in others:
-            total += other
+        total = torch.zeros(shape)
+        for rate_sum in self._sums.values():
+            rate_sum.spread_onto(total, motion)
         self._sums, self._motion_sum, self._motion_count = {}, 0.0, 0
         self._finished += 1
         return total
-
-
-def estimate_motion(patterns: Sequence[Tensor]) -> Tensor:
-    """Frames (H, W) on about 0..1, one step apart -> motion (2, H, W) in pixels a step along x and y."""
-    frames = torch.stack(list(patterns))[None]
-    size = frames.shape[-2:]
-    candidates = []
-    for factor in COARSENINGS:
-        # Without the blur, a small cell would seem to jump from one coarse pixel to the next.
-        coarse = shrink(smooth(frames, 2 * factor), factor)
-        candidates.append(resize_flow(optical_flow(coarse), size))
-    if len(patterns) == 1:
-        return candidates[0][0]
-
-    def mismatch(flow: Tensor) -> float:
-        moved = sample_at(frames[:, :-1], pixel_coordinates(flow) - flow)
-        return float((moved - frames[:, 1:]).abs().mean())
-
-    return min(candidates, key=mismatch)[0]
-
-
-def _pattern(rates: Tensor) -> Tensor:
-    """Members (M, H, W) in mm/h -> what motion is estimated from: light rain counts, and 50 mm/h is 1."""
-    return rates.mean(0).nan_to_num_().clamp_(min=0).log1p_() / math.log1p(50)
 
 
 def _motion_tensor(motion: ArrayLike) -> Tensor:
@@ -215,28 +180,3 @@ def _motion_tensor(motion: ArrayLike) -> Tensor:
     if values.ndim != 3 or len(values) != 2 or not np.isfinite(values).all():
         raise DataError(f"The motion has shape {values.shape}; give finite numbers as (2, height, width).")
     return torch.from_numpy(values)
-
-
-def _spread_back(totals: Tensor, motion: Tensor, shortest: float, longest: float) -> Tensor:
-    """Replace (M, H, W) by its mean over where the rain was from `shortest` to `longest` minutes before."""
-    path = float(motion.square().sum(0).max().sqrt()) * (longest - shortest)
-    if path == 0:
-        return totals
-    # Each pass averages with a copy that is shifted half as far as the last, which doubles the samples
-    # along the path, until they are about a pixel apart.
-    passes = math.ceil(math.log2(max(path, 1)))
-    shifts = [((longest - shortest) / 2**count, 0.5) for count in range(1, passes + 1)]
-    if shortest > 0:
-        shifts.append((shortest, 1.0))
-
-    motion = enlarge(motion[None], totals.shape[-2:])
-    missing = totals.sum(0).isnan()[None, None].float()
-    present = 1 - missing
-    for minutes, weight in shifts:
-        downwind = pixel_coordinates(motion) + motion * minutes
-        # Where the rain has gone out of coverage, the pixel's own total stands in for it.
-        lost = sample_at(missing, downwind)
-        for members in totals[None].split(MEMBERS_AT_ONCE, dim=1):
-            shifted = sample_at(members.nan_to_num().mul_(present), downwind).addcmul_(members, lost)
-            members.lerp_(shifted, weight)
-    return totals

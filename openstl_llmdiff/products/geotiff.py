@@ -21,8 +21,8 @@ from openstl_llmdiff.products.stream import Receiver, Snapshot, example_members
 from openstl_llmdiff.products.times import time_text
 from openstl_llmdiff.radar.signature import SIGNATURE
 
-COG_OPTIONS = {"driver": "COG", "compress": "deflate", "level": 1, "blocksize": 256, "resampling": "nearest"}
-"""Every reader knows deflate. The default resampling, cubic, would put negative rain into the overviews."""
+COG_OPTIONS = {"driver": "COG", "compress": "zstd", "level": 1, "blocksize": 256, "resampling": "nearest"}
+"""Deflate would take as long as the forecast. Cubic resampling, the default, would make negative rain."""
 
 MISSING_FLAG = 255
 """The no-data value of `unseen`. That of the products is NaN."""

@@ -68,7 +68,9 @@ class Series:
         """The rows so far: place by place in the order given, then quantity by quantity, then by time."""
         rows = pd.concat(self._rows)
         order = np.lexsort([pd.factorize(rows["variable"])[0], rows.index])
-        return rows.iloc[order].reset_index(drop=True)
+        probabilities = sorted(rows.filter(like="probability_"), key=lambda name: float(name.split("_")[1]))
+        columns = [*rows.columns.drop(probabilities), *probabilities]
+        return rows.iloc[order][columns].reset_index(drop=True)
 
     def uncovered(self) -> list[str]:
         """The names of the places that have no forecast at any time."""

@@ -115,3 +115,4 @@ class _RunningTotal:
             # A step that reaches past the period's end also belongs to the next period.
             self._unseen = lead_time.unseen & (minutes > snapshot.lead_minutes + 1e-3)
             self._index += 1
+            del totals, snapshot  # before a second period that ends in this step is computed

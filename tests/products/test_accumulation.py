@@ -88,3 +88,13 @@ def test_our_own_members_keep_their_coordinates(make_forecast, showers):
 def test_rates_that_give_no_total_are_refused(change, message, showers):
     with pytest.raises(InputError, match=message):
         accumulate(change(labelled(showers, 10)), 30)
+
+
+def test_a_large_sum_on_disk_and_in_bands_gives_the_same_totals(monkeypatch):
+    rates = np.random.default_rng(0).gamma(0.7, 4, (6, 3, 90, 12))
+    rates[..., 30:35, 3:7] = np.nan
+    motion = np.random.default_rng(1).uniform(-3, 3, (2, 4, 2))
+    whole = accumulate(labelled(rates, 10), 15, motion)
+    monkeypatch.setattr("openstl_llmdiff.products.tracks.MOST_BYTES_IN_MEMORY", 9000)
+    monkeypatch.setattr("openstl_llmdiff.products.tracks.BAND_VALUES", 1)
+    np.testing.assert_allclose(accumulate(labelled(rates, 10), 15, motion), whole, atol=1e-4)

@@ -90,3 +90,12 @@ def test_an_xarray_keeps_its_labels_wherever_its_members_are(monkeypatch):
     shares = exceedance_probability(members, 100)
     xr.testing.assert_allclose(shares, (members >= 100).mean("member").assign_coords(threshold=100))
     assert (quantiles.units, shares.units, shares.threshold.units) == ("mm", "1", "mm")
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 20, 32, 33, 300])
+def test_ensembles_of_any_size_on_a_large_grid_match_numpy(count):
+    members = np.random.default_rng(0).integers(0, 50, (count, 90, 100)).astype(np.float32)
+    np.testing.assert_allclose(
+        ensemble_quantile(members, np.linspace(0, 1, count)), np.sort(members, 0), atol=1e-5
+    )
+    np.testing.assert_allclose(exceedance_probability(members, 2), (members >= 2).mean(0), rtol=1e-6)

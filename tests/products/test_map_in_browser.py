@@ -53,7 +53,7 @@ def open_map(browser, tmp_path):
 def forecast(make_forecast):
     """Four columns: no coverage, dry in unseen air, dry, and 6 or 18 mm/h in two members."""
     rates = np.zeros((2, 3, 4, 4))
-    rates[..., 0] = np.nan
+    rates[..., 1:, 0] = np.nan
     rates[0, ..., 3], rates[1, ..., 3] = 6, 18
     unseen = np.zeros((3, 4, 4), bool)
     unseen[..., 1] = True

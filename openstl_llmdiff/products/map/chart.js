@@ -61,6 +61,7 @@ function placeContent(place, minutes) {
     content.push(chart(series, layer, minutes), note("The line is the mean; 8 in 10 members lie in the band."));
     content.push(table(series, layer, [shown]));
   }
+  content.push(note("Under ≥ stands the chance of at least that much."));
   if (layers.some((layer) => place.series[layer.variable].unseen.some(Boolean))) {
     content.push(note("Grey, and *: the air comes from where no radar looked, so the forecast is less certain."));
   }

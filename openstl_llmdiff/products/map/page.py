@@ -78,7 +78,13 @@ def map_writer(
         "members": forecast.member_count,
         "madeBy": forecast.provenance.attributes(),
         "warnings": forecast.provenance.warnings,
-        "grid": {"height": shape[0], "width": shape[1], "tall": tall, "wide": wide},
+        "grid": {
+            "height": shape[0],
+            "width": shape[1],
+            "tall": tall,
+            "wide": wide,
+            "covered": _covered_box(forecast),
+        },
         "palettes": {name: asdict(palette) for name, palette in PALETTES.items()},
         "layers": [layer.description() for layer in layers.values()],
         "geography": _geography(forecast.grid) if is_located(forecast.grid) else None,
@@ -131,6 +137,12 @@ def _label(name: str, frame: xr.DataArray, quantity: Quantity) -> str:
     if kind == "quantile":
         return f"{100 * levels[0]:g}% quantile"
     return " ".join([f"Ensemble {kind}", *(f"{level:g}" for level in levels)])
+
+
+def _covered_box(forecast: Forecast) -> list[int]:
+    """The left, top, right and bottom edges of the pixels that have a forecast."""
+    rows, columns = np.nonzero(~forecast.no_coverage | forecast.no_coverage.all())
+    return [int(edge) for edge in (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)]
 
 
 def _geography(grid: Grid) -> dict[str, Any]:

@@ -19,7 +19,6 @@ class View {
     this.outlines = new Map(data.places.filter((p) => p.outline).map((p) => [p, new Path2D(p.outline)]));
     this.markers = data.places.filter((place) => place.at && isOnGrid(place.at));
     this.pointers = new Map();
-    this.centre = [grid.width / 2, grid.height / 2];
     this.showsAll = true;
     this.listen();
     this.resize();
@@ -27,7 +26,8 @@ class View {
   }
 
   get fittingZoom() {
-    return Math.min(this.width / grid.width, this.height / (grid.height * this.aspect));
+    const [left, top, right, bottom] = grid.covered;
+    return Math.min(this.width / (right - left), this.height / ((bottom - top) * this.aspect));
   }
 
   resize() {
@@ -50,9 +50,11 @@ class View {
     return [this.centre[0] + across, this.centre[1] + down / this.aspect];
   }
 
+  /** Show all that radar covers. */
   showAll() {
     this.zoom = this.fittingZoom;
-    this.moveTo([grid.width / 2, grid.height / 2]);
+    const [left, top, right, bottom] = grid.covered;
+    this.moveTo([(left + right) / 2, (top + bottom) / 2]);
     this.showsAll = true;
   }
 
@@ -70,7 +72,7 @@ class View {
   zoomBy(factor, [x, y] = [this.width / 2, this.height / 2]) {
     const anchor = this.toGrid([x, y]);
     const closest = Math.max(CLOSEST_ZOOM, 4 * this.fittingZoom);
-    this.zoom = clamp(this.zoom * factor, this.fittingZoom, closest);
+    this.zoom = clamp(this.zoom * factor, this.fittingZoom / ZOOM_STEP, closest);
     const [movedX, movedY] = this.toScreen(anchor);
     this.pan(x - movedX, y - movedY);
   }
@@ -111,6 +113,8 @@ class View {
     if (this.field) this.drawImage(context, this.field);
     if (this.unseen) this.drawHatching();
     this.stroke(this.paths.states, "#1c273350", 0.6);
+    this.stroke(this.paths.lakes, "#1c273340", 0.6);
+    for (const name of ["land", "countries"]) this.stroke(this.paths[name], "#ffffff60", 2); // On dark rain.
     this.stroke(this.paths.land, "#1c2733b0", 0.7);
     this.stroke(this.paths.countries, "#1c2733b0", 1.1);
     for (const [place, path] of this.outlines) {
@@ -124,9 +128,11 @@ class View {
     this.onScale(grid.wide / this.zoom);
   }
 
+  /** The grid's edges fall on whole device pixels, or a seam would show around it. */
   get gridTransform() {
-    const [x, y] = this.toScreen([0, 0]);
-    return new DOMMatrix([this.zoom, 0, 0, this.zoom * this.aspect, x, y].map((n) => n * devicePixelRatio));
+    const corners = [[0, 0], [grid.width, grid.height]].flatMap((corner) => this.toScreen(corner));
+    const [left, top, right, bottom] = corners.map((n) => Math.round(n * devicePixelRatio));
+    return new DOMMatrix([(right - left) / grid.width, 0, 0, (bottom - top) / grid.height, left, top]);
   }
 
   drawImage(context, { canvas, block }) {
