@@ -112,7 +112,7 @@ class ArchiveDataset(Dataset[Sample]):
 
     @property
     def place(self) -> str:
-        """The grid at the model's scale and its centre, which packing an archive does not change."""
+        """Where the radar is, which packing an archive does not change."""
         return self.conversion.grid.place
 
     @property

@@ -1,10 +1,14 @@
 """What a checkpoint records about a dataset: enough to know it again anywhere, and no path."""
 
 import hashlib
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
+
+from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.radar.times import parse_time
 
 PROBES = 32
 """How many samples a fingerprint reads, evenly spread. Reading all of SEVIR would take an hour."""
@@ -20,7 +24,7 @@ def describe_dataset(dataset: Any) -> dict[str, Any]:
         - `fingerprint`: A hash of its content, which does not change when its files move.
         - `period`: The UTC times of its first and last frame, in ISO 8601, or None.
         - `periods`: The same for each stretch without a gap, or None.
-        - `place`: A text that is equal for archives of the same grid, or None.
+        - `place`: A text that is equal for archives of the same radar, or None.
     """
     kind = type(dataset).__name__
     return {
@@ -32,6 +36,21 @@ def describe_dataset(dataset: Any) -> dict[str, Any]:
         "periods": getattr(dataset, "periods", None),
         "place": getattr(dataset, "place", None),
     }
+
+
+def overlap(first: Settings, second: Settings) -> bool:
+    """Whether two datasets, as `describe_dataset` records them, are the same or share a place and a time."""
+    if first["fingerprint"] == second["fingerprint"]:
+        return True
+    if not first["place"] or first["place"] != second["place"]:
+        return False
+    pairs = product(_stretches(first), _stretches(second))
+    return any(start <= other_end and other_start <= end for (start, end), (other_start, other_end) in pairs)
+
+
+def _stretches(record: Settings) -> list[list[np.datetime64]]:
+    periods = filter(None, record.get("periods") or [record["period"]])
+    return [[parse_time(time, "period") for time in period] for period in periods]
 
 
 def fingerprint_of(dataset: Any, listing: str = "") -> str:

@@ -1,6 +1,7 @@
 """What a dataset found and what it leaves out, in lines for a user."""
 
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.data.archive import RAINY, ArchiveDataset
 from openstl_llmdiff.data.building import build_dataset
 from openstl_llmdiff.data.catalog import Catalog
+from openstl_llmdiff.data.provenance import describe_dataset, overlap
 from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.data.sevir import SEVIRDataset
 from openstl_llmdiff.data.vil_file import find_file
@@ -29,10 +31,11 @@ def survey_data(config: Settings) -> Iterator[str]:
         Lines of text, each as soon as it is known.
 
     Raises:
-        DataError: After all splits have been described, if any cannot be used.
+        DataError: After all splits have been described, if any cannot be used or two share frames.
     """
     faults: list[str] = []
     surveyed_archives = set()
+    dated_splits = {}
     for split in SPLITS:
         if not config.get(f"{split}_dataloader"):
             continue
@@ -47,9 +50,14 @@ def survey_data(config: Settings) -> Iterator[str]:
                 settings = config[f"{split}_dataloader"]["dataset"]
                 yield from (f"  {line}" for line in _survey_sevir(settings))
             _check_samples(dataset, config["model"])
+            if getattr(dataset, "period", None):
+                dated_splits[split] = describe_dataset(dataset)
         except InputError as error:
             yield f"{split}: cannot be used"
             faults.append(str(error))
+    for first, second in combinations(dated_splits, 2):
+        if overlap(dated_splits[first], dated_splits[second]):
+            faults.append(f"The {first} and {second} splits share frames; give all splits the same cuts.")
     if faults:
         raise DataError("\nerror: ".join(dict.fromkeys(faults)))
 

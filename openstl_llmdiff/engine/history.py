@@ -11,7 +11,7 @@ from mmengine.logging import print_log
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.building import build_dataset
-from openstl_llmdiff.data.provenance import describe_dataset
+from openstl_llmdiff.data.provenance import describe_dataset, overlap
 from openstl_llmdiff.radar.times import parse_time
 
 
@@ -79,20 +79,8 @@ class History:
                 self.earlier.append(training)
 
 
-def overlap(trained: Settings, scored: Settings) -> bool:
-    """Whether two datasets, as `describe_dataset` records them, are the same or share a place and a time."""
-    if trained["fingerprint"] == scored["fingerprint"]:
-        return True
-    if not (trained["period"] and scored["period"] and trained["place"]):
-        return False
-    first, last = (parse_time(time, "period") for time in trained["period"])
-    scored_first, scored_last = (parse_time(time, "period") for time in scored["period"])
-    share_a_time = bool(first <= scored_last and scored_first <= last)
-    return share_a_time and trained["place"] == scored["place"]
-
-
 def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: str) -> None:
-    """Refuse to score a checkpoint on frames that its weights were trained on.
+    """Refuse to score a checkpoint on frames that it was trained on, or to test it on its validation.
 
     Args:
         checkpoint: The file's content.
@@ -101,7 +89,7 @@ def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: s
         split: The dataset's name in the message.
 
     Raises:
-        ConfigError: The dataset's period overlaps any training's.
+        ConfigError: The dataset's period overlaps that of any training or, for a test, of its validation.
     """
     scored = describe_dataset(dataset)
     records = [training["train"] for training in _trainings(checkpoint) if "train" in training]
@@ -116,6 +104,13 @@ def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: s
             )
         # No cut can have slipped: the config names the training samples, as when checking a model's fit.
         print_log(f"{path} was trained on the very samples of this {split} split.", "current", WARNING)
+    validations = [training["val"] for training in _trainings(checkpoint) if "val" in training]
+    for validated in validations:
+        if split == "test" and validated["period"] and overlap(validated, scored):
+            raise ConfigError(
+                f"{path} was validated on {validated['name']} up to {validated['period'][1]}, which overlaps "
+                "the test split, so its scores would flatter it: score later frames, or give --split val."
+            )
 
 
 def _trainings(checkpoint: Settings) -> Iterator[Settings]:

@@ -16,8 +16,9 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import file_hash
 from openstl_llmdiff.core.seeds import derive_seed
 from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.data.provenance import overlap
 from openstl_llmdiff.engine.config import SOURCE_KEYS, Stage, source_of, stages_of
-from openstl_llmdiff.engine.history import StageData, open_data, overlap
+from openstl_llmdiff.engine.history import StageData, open_data
 from openstl_llmdiff.engine.hooks.estimate import FinishTimeHook
 from openstl_llmdiff.engine.plan import Action, Disk, Step, plan
 from openstl_llmdiff.engine.stage_runner import StageRunner

@@ -76,15 +76,18 @@ class Grid:
 
     @property
     def place(self) -> str:
-        """The grid's size and, if known, its centre: enough to tell one radar from another."""
-        if self.crs is None or self.transform is None:
+        """What tells one radar from another: the centre on Earth, or without a projection the whole grid."""
+        if self.transform is None:
             return str(self)
+        x, y = (float(self.coords[dim].values.mean()) for dim in reversed(self.dims))
+        if self.crs is None:
+            return f"{self} around x = {x:g}, y = {y:g}"
         import pyproj
 
-        x, y = (float(self.coords[dim].values.mean()) for dim in reversed(self.dims))
         to_degrees = pyproj.Transformer.from_crs(self.crs, self.crs.geodetic_crs, always_xy=True)
         lon, lat = to_degrees.transform(x, y)
-        return f"{self} around {lat:.1f} N, {lon:.1f} E"
+        # Not the pixels, which depend on the model's scale and on what a packed file states.
+        return f"{lat:.1f} N, {lon:.1f} E"
 
     def coarsened(self, factor: int) -> Grid:
         """The grid of whole `factor` x `factor` blocks, counted from the north-west corner."""

@@ -12,6 +12,9 @@ import xarray as xr
 
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.core.errors import InputError
+from openstl_llmdiff.data import ArchiveDataset
+from openstl_llmdiff.data.provenance import describe_dataset, overlap
+from openstl_llmdiff.data.survey import survey_data
 from openstl_llmdiff.engine import Test as Scoring
 from openstl_llmdiff.engine import read_config, train
 
@@ -96,6 +99,33 @@ def test_frames_of_the_training_period_are_not_scored(archive_config, tmp_path):
             InputError, match=rf"radar\.nc up to 2024-06-01T02:50.* overlaps the {split} split"
         ):
             Scoring(archive_config(1, 2, "renamed.nc"), weights, members=1, split=split)
+
+
+def test_frames_that_chose_the_weights_are_no_test(archive_config):
+    config = archive_config(val_from=3, test_from=4)
+    config["val_dataloader"]["dataset"] |= {"val_from": "2024-06-01 04:00", "test_from": "2024-06-02 00:00"}
+    path = train(config)
+    Scoring(config, path, members=1, split="val")
+    with pytest.raises(InputError, match=r"was validated on radar\.nc up to 2024-06-01T04:40"):
+        Scoring(config, path, members=1)
+
+
+def test_checking_the_data_names_splits_that_share_frames(archive_config):
+    config = archive_config(val_from=1, test_from=2)
+    assert list(survey_data(config))
+    config["train_dataloader"] = archive_config(val_from=3, test_from=4)["train_dataloader"]
+    with pytest.raises(InputError, match=r"(?s)train and val splits share.*train and test splits share"):
+        list(survey_data(config))
+
+
+def test_an_archive_that_0_2_0_packed_is_known_as_the_radar_of_its_files(test_data):
+    def record(root):
+        scale = {"quantity": "rain_rate", "minutes": 5, "pixel_km": 2}
+        cuts = "2010-08-26 04:10", "2010-08-26 04:50"
+        dataset = ArchiveDataset(test_data / "archives" / root, "val", scale, *cuts, subset=1)
+        return {**describe_dataset(dataset), "fingerprint": root}
+
+    assert overlap(record("knmi_packed.nc"), record("knmi"))
 
 
 def test_a_checkpoint_without_a_record_of_its_data_is_judged_by_its_cuts(archive_config, tmp_path):
