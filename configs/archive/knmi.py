@@ -1,5 +1,5 @@
 # KNMI's 5-minute files, averaged to 2 km. For your own radar, change the scale, the root and the times.
-_base_ = "{{$LLMDIFF_CONFIGS:}}/radar_mini/llmdiff_fast.py"
+_base_ = "{{$LLMDIFF_CONFIGS:..}}/radar_mini/llmdiff_fast.py"
 
 model = dict(scale=dict(quantity="rain_rate", minutes=5, pixel_km=2))
 data = dict(_delete_=True, type="ArchiveDataset", root="data/knmi", scale=model["scale"], size=64)

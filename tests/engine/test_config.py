@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from mmengine import Config
 
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.engine import read_config
@@ -42,3 +43,8 @@ def test_the_config_that_users_are_told_to_copy_works_from_their_folder():
     name = "archive/knmi.py"
     Path("my.py").write_text((SEVIR.parents[1] / name).read_text())
     assert read_config(Path("my.py"))["model"] == read_config(Path(name))["model"]
+
+
+def test_mmengine_reads_that_config_in_its_own_folder_without_our_variable(monkeypatch):
+    monkeypatch.delenv("LLMDIFF_CONFIGS", raising=False)
+    assert Config.fromfile(SEVIR.parents[1] / "archive" / "knmi.py").model.type == "FastLLMDiff"
