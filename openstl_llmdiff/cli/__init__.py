@@ -1,11 +1,12 @@
 """The `llmdiff` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from openstl_llmdiff.core.errors import InputError
+from openstl_llmdiff.core.errors import InputError, is_out_of_memory
 from openstl_llmdiff.core.version import __version__
 
 # The summaries stand here so that `llmdiff --help` imports no command.
@@ -21,6 +22,10 @@ _COMMANDS = {
     "radar-mini": "build the radar-mini benchmark",
     "demo": "train, score and forecast on synthetic storms",
     "benchmark": "time the package against its peers",
+}
+_TO_SAVE_MEMORY = {
+    "train": "lower train_dataloader.batch_size or val_dataloader.batch_size, and go on with --resume",
+    "test": "lower test_dataloader.batch_size, model.sampling.chunk or --ensemble",
 }
 
 
@@ -40,9 +45,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
         print(f"error: {message}", file=sys.stderr)
         sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if args.traceback or not is_out_of_memory(error):
+            raise
+        print(f"error: {_memory_message(error, args.command)}", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def _memory_message(error: Exception, command: str) -> str:
+    wanted = re.search(r"allocate ([\d.]+ \w+)", str(error))
+    amount = f" for another {wanted[1]}" if wanted else ""
+    way_out = _TO_SAVE_MEMORY.get(command, "give it a smaller task")
+    return f"{command} has too little memory{amount}; {way_out}."
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

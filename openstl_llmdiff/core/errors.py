@@ -15,3 +15,10 @@ class ConfigError(InputError):
 
 class CheckpointError(InputError):
     """Stored weights cannot be read or written, or belong to another model."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed, in Python, NumPy or PyTorch on any device."""
+    # By name, so that asking does not import PyTorch. Its CPU allocator has no exception type of its own.
+    is_pytorchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or is_pytorchs

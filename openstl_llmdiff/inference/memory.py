@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import torch
-
-from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.errors import ConfigError, is_out_of_memory
 from openstl_llmdiff.core.text import counted
 
 BYTES_PER_VALUE = 4
@@ -36,8 +34,7 @@ def room_for(members: int, leads: int, grid_shape: tuple[int, ...]) -> Iterator[
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # PyTorch's CPU allocator has no exception type of its own.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if is_out_of_memory(error):
             raise refusal from error
         raise
 

@@ -142,6 +142,22 @@ def test_bad_input_gets_one_sentence_and_trains_nothing(
     assert list(tmp_path.glob("*.pth")) == []
 
 
+@pytest.mark.parametrize("command", ["train", "test"])
+def test_running_out_of_memory_gets_one_sentence_and_a_bug_its_traceback(
+    tiny_config, trained, tmp_path, capsys, monkeypatch, command
+):
+    weights = [trained / "model.pth"] if command == "test" else []
+    arguments = command, tiny_config, *weights, "--work-dir", tmp_path
+    monkeypatch.setattr("openstl_llmdiff.methods.Method.forward", lambda *_, **__: torch.empty(2**55))
+    with pytest.raises(SystemExit):
+        llmdiff(*arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"too little memory for another {4 * 2**55} bytes; lower {command}_dataloader.batch_size" in line
+    monkeypatch.setattr("openstl_llmdiff.methods.Method.forward", lambda *_, **__: torch.empty(-1))
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        llmdiff(*arguments)
+
+
 @pytest.mark.slow
 def test_two_processes_train_and_score_as_one_does(tiny_config, tmp_path):
     options = ["--cfg-options", "model.stage1.network.levels.dropout=0.0", "optim_wrapper.optimizer.eps=0.01"]
