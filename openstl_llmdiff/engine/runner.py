@@ -3,9 +3,11 @@
 import copy
 import logging
 import multiprocessing
+import tempfile
 import uuid
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,20 +67,18 @@ class NowcastRunner(Runner):
         }
         for name, types in _SECTIONS_AND_REGISTRIES:
             arguments[name] = _with_our_types(arguments.get(name), types)
-        try:
-            with section("settings"):
-                super().__init__(
-                    method,
-                    config["work_dir"],
-                    launcher="pytorch" if is_distributed() else "none",
-                    default_scope=_scope_of_other_types(config),
-                    # mmengine would force fork on the whole process.
-                    env_cfg={"mp_cfg": {"mp_start_method": multiprocessing.get_start_method()}},
-                    experiment_name=uuid.uuid4().hex,  # mmengine shares loggers among runs of one name
-                    **arguments,
-                )
-        except OSError as error:
-            raise ConfigError(f"The work directory {config['work_dir']} cannot be used ({error}).") from error
+        _require_writable(Path(config["work_dir"]))
+        with section("settings"):
+            super().__init__(
+                method,
+                config["work_dir"],
+                launcher="pytorch" if is_distributed() else "none",
+                default_scope=_scope_of_other_types(config),
+                # mmengine would force fork on the whole process.
+                env_cfg={"mp_cfg": {"mp_start_method": multiprocessing.get_start_method()}},
+                experiment_name=uuid.uuid4().hex,  # mmengine shares loggers among runs of one name
+                **arguments,
+            )
         self.logger.setLevel(logging.INFO)
         self.register_hook(ProgressHook(label))
         self.logger.info(f"{label}: {method.describe()}")
@@ -123,6 +123,14 @@ class NowcastRunner(Runner):
         batch = loader.collate_fn([loader.dataset[0]])
         with torch.compiler.set_stance("force_eager"):  # compiling for this one batch would take minutes
             return score_batches(self.method, loop.evaluator, [batch], samples=self.world_size)
+
+
+def _require_writable(work_dir: Path) -> None:
+    try:
+        work_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=work_dir).close()
+    except OSError as error:
+        raise ConfigError(f"The work directory {work_dir} cannot be used ({error}).") from error
 
 
 def _default_hooks(given: Settings) -> dict[str, Any]:

@@ -182,3 +182,13 @@ def test_the_package_imports_without_triton_and_leaves_slow_libraries_for_later(
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == ""
+
+
+def test_a_file_that_a_users_hook_lacks_is_not_blamed_on_the_work_directory(run_small, monkeypatch, tmp_path):
+    class Reading(Hook):
+        def __init__(self):
+            (tmp_path / "absent.txt").read_text()
+
+    monkeypatch.setitem(HOOKS.module_dict, "Reading", Reading)
+    with pytest.raises(FileNotFoundError, match=r"absent\.txt"):
+        run_small({"custom_hooks": [{"type": "Reading"}]})
