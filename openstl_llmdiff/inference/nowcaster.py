@@ -151,7 +151,9 @@ class Nowcaster:
         codes, members = as_codes(frames), self.member_count(members)
         leads = leads or len(self.lead_minutes(method.scale.minutes, horizon))
         with room_for(members, max(leads, method.shape.predicted), codes.shape[1:]):
-            return method.forecast(codes, members, seed, leads)
+            forecast = method.forecast(codes, members, seed, leads)
+        self._require_finite(torch.from_numpy(forecast))
+        return forecast
 
     def lead_minutes(self, step: float, horizon: float | None = None) -> list[float]:
         """The lead times, `step` minutes apart, that reach `horizon` or the model's own.
@@ -282,12 +284,15 @@ class Nowcaster:
         unseen = lead.unseen.to("cpu", non_blocking=members_follow)
         motion = None if lead.motion is None else lead.motion.to("cpu", non_blocking=members_follow)
         members = lead.members.cpu().contiguous()
-        # NaN would give probabilities of 0. One member is enough to show a broken model.
-        if not members[0].sum().isfinite():
-            raise CheckpointError(f"{self.name} forecasts values that are not finite; use other weights.")
+        self._require_finite(members)
         if blanks is not None:
             members.add_(blanks)
         return LeadTime(members.numpy(), unseen.numpy(), None if motion is None else motion.numpy())
+
+    def _require_finite(self, members: torch.Tensor) -> None:
+        """NaN would give probabilities of 0. One member is enough to show a broken model."""
+        if not members[0].sum().isfinite():
+            raise CheckpointError(f"{self.name} forecasts values that are not finite; use other weights.")
 
 
 def log_input(forecast: Forecast) -> None:

@@ -192,8 +192,9 @@ def test_lead_times_are_computed_when_read_and_are_neither_copied_nor_kept(grid_
 def test_a_model_that_gives_nan_is_refused_and_not_read_as_dry(tiled_doubling, radar, monkeypatch):
     broken = {"forecast": torch.full((1, 1, 2, 1, 16, 16), torch.nan)}
     monkeypatch.setattr(tiled_doubling.method, "predict", lambda *_: broken)
-    with pytest.raises(ol.InputError, match="not finite"):
-        tiled_doubling.forecast(radar)
+    for frames in radar, np.zeros((3, 16, 16)):
+        with pytest.raises(ol.InputError, match="not finite"):
+            tiled_doubling.forecast(frames)
 
 
 def test_the_forecast_warns_of_what_lies_beyond_a_tiled_model(tiled_doubling, radar):
