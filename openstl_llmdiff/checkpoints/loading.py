@@ -179,7 +179,9 @@ def weightless_method(settings: Settings) -> BaseMethod | None:
     return None if any(weight.requires_grad for weight in method.parameters()) else method
 
 
-def load_stage1(stage1: Any, path: Path, settings: Settings | None = None, any_scale: bool = False) -> bool:
+def load_stage1(
+    stage1: Any, path: Path, settings: Settings | None = None, any_scale: bool = False
+) -> Settings | None:
     """Give a first stage its weights.
 
     Args:
@@ -189,7 +191,7 @@ def load_stage1(stage1: Any, path: Path, settings: Settings | None = None, any_s
         any_scale: Whether its quantity, time step and pixel size may differ from those of `settings`.
 
     Returns:
-        Whether the weights are known to have been trained on a partial download.
+        The first stage's checkpoint, or None for a reference state dict.
 
     Raises:
         CheckpointError: The file cannot be read, or holds another model.
@@ -197,12 +199,12 @@ def load_stage1(stage1: Any, path: Path, settings: Settings | None = None, any_s
     content = read_tensors(path)
     if "format_version" not in content:
         _load_reference(stage1.network, content, path)
-        return False
+        return None
     checkpoint = first_stage(as_checkpoint(content, path))
     if settings is not None:
         require_same_model(settings, checkpoint, path, any_scale)
     load_weights(stage1, checkpoint, path)
-    return checkpoint["partial_training"]
+    return checkpoint
 
 
 def load_earthformer(path: str | Path) -> Earthformer:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from openstl_llmdiff.checkpoints.format import read_checkpoint, read_tensors
 from openstl_llmdiff.checkpoints.loading import load_stage1
 from openstl_llmdiff.checkpoints.model_settings import require_same_model
 from openstl_llmdiff.checkpoints.state import load_weights
@@ -41,7 +40,7 @@ def load_first_stage(runner: StageRunner, path: Path) -> None:
     """Give the runner of either stage the first stage in a checkpoint, or in a reference state dict."""
     settings = stages_of(runner.config)[0].config["model"]
     first_stage = getattr(runner.method, "stage1", runner.method)
-    load_stage1(first_stage, path, settings, any_scale=bool(source_of(runner.config, "load_from")))
-    if "format_version" in read_tensors(path):
-        runner.history.inherit(read_checkpoint(path))
+    any_scale = bool(source_of(runner.config, "load_from"))
+    if checkpoint := load_stage1(first_stage, path, settings, any_scale):
+        runner.history.inherit(checkpoint)
     runner.logger.info(f"{runner.label}: stage 1 is taken from {path}.")
