@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 
 import numpy as np
 import xarray as xr
@@ -11,7 +12,6 @@ import xarray as xr
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.units import QUANTITIES, Units
 from openstl_llmdiff.products.accumulation import period_ends, period_suffix, total_attributes
-from openstl_llmdiff.products.ensemble import ensemble_mean, ensemble_quantile, exceedance_probability
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.times import TimeAxis, time_axis
 
@@ -21,16 +21,14 @@ ACCUMULATION_THRESHOLDS = (1, 5, 10, 20)
 MOST_VALUES = 32
 """Of thresholds, quantiles or periods. Each adds a whole field to every lead time."""
 
-PRODUCTS: dict[str, Callable[[xr.DataArray, Quantity], xr.DataArray | None]] = {
-    "mean": lambda members, quantity: ensemble_mean(members),
-    "probability": lambda members, quantity: exceedance_probability(members, quantity.thresholds),
-    "quantile": lambda members, quantity: (
-        ensemble_quantile(members, quantity.quantiles) if quantity.quantiles else None
-    ),
+PRODUCTS = {
+    "mean": "summaries:mean",
+    "probability": "summaries:probability",
+    "quantile": "summaries:quantile",
 }
-"""What is derived from the members (member, y, x) of each quantity, or None if it is not wanted.
+"""Each product's `module:function` in this package. A line here puts it into every output of a forecast.
 
-A line here puts a product into the Dataset, the NetCDF file, the GeoTIFFs and the map. Its function returns a
+The function takes the members (member, y, x) and their `Quantity`. It returns None if it is not wanted, or a
 DataArray with a `long_name` and `units`, and at most one new axis before the grid's.
 """
 
@@ -71,7 +69,8 @@ class Quantity:
     def summarise(self, members: xr.DataArray) -> dict[str, xr.DataArray]:
         """Every product of `members`, by the name of its variable."""
         products = {}
-        for kind, derive in PRODUCTS.items():
+        for kind, function_name in PRODUCTS.items():
+            derive = resolve_name(f"openstl_llmdiff.products.{function_name}")
             if (product := derive(members, self)) is not None:
                 products[f"{self.name}_{kind}"] = product
         probability = f"{self.name}_probability"
