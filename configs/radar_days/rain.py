@@ -45,7 +45,7 @@ val_dataloader = dict(
 )
 del data, scene
 
-train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=30, max_iters=None, val_interval=2)
+train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=25, max_iters=None, val_interval=2)
 optim_wrapper = dict(
     optimizer=dict(type="ConvMuon", lr=4e-3, adam_share=0.4, weight_decay=0.08),
     clip_grad=dict(max_norm=0.5),

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -150,3 +151,23 @@ def test_a_dataset_with_other_inputs_is_refused():
         build().check_dataset(other)
     with pytest.raises(ConfigError, match="CompositeDataset"):
         build().check_dataset([])
+
+
+@pytest.mark.slow
+def test_a_forecast_never_waits_for_its_device():
+    # Tensors on the meta device have no values, so reading one on the host would raise.
+    frames = torch.empty(4, 40, 50, device="meta")
+    method = build().to("meta")
+    method.autocast = nullcontext
+    (lead,) = forecast(frames, method=method)
+    assert lead.members.shape == (8, 40, 50)
+
+
+def test_the_frozen_block_sees_each_window_by_itself(tiny_llama):
+    llama = {"source": str(tiny_llama), "layer": 1}
+    mixer = build(network={"widths": [8, 8], "llama": llama, "window": 4}).network.middle
+    torch.nn.init.normal_(mixer.llama.after.weight)
+    tokens = torch.randn(2, 1, 7, 9, 8)
+    mixed = mixer(tokens)
+    assert not torch.allclose(mixed, tokens)
+    torch.testing.assert_close(mixed[1:, :, :4, 4:8], mixer(tokens[1:, :, :4, 4:8]), rtol=1e-4, atol=1e-4)

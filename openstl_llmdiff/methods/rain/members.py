@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +16,7 @@ from openstl_llmdiff.motion.smoothing import enlarge, smooth
 
 # Pixels are worked on in strips of this many values. On a CPU a strip then stays in the cache through all of
 # its steps. A GPU wants few launches, and its strips only bound the memory.
-CPU_STRIP, GPU_STRIP = 200_000, 50_000_000
+CPU_STRIP, GPU_STRIP = 400_000, 50_000_000
 # The most cells that a cubic interpolation reaches to either side.
 REACH = 2
 
@@ -113,7 +114,7 @@ class MemberSampler:
 
         height, width = self.size
         signs = 2 if self.settings.stratified else 1
-        members = maps.new_empty(self._noise.fields, signs, height, width)
+        members = _empty((self._noise.fields, signs, height, width), maps.device)
         unseen = maps.new_empty(height, width, dtype=torch.bool)
         strip_values = CPU_STRIP if maps.is_cpu else GPU_STRIP
         strip_rows = math.ceil(strip_values / (self._noise.fields * width))
@@ -187,3 +188,10 @@ class MemberSampler:
         rain = exponent.exp_().sub_(settings.encoding.knee)
         F.threshold_(rain, settings.least_rate, 0)
         torch.clamp(rain, max=self.distribution.largest_rate, out=out)
+
+
+def _empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """NumPy asks Linux for huge pages and PyTorch does not, which costs a tenth of a forecast's time."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, device=device)
