@@ -80,8 +80,10 @@ def load_strictly(model: nn.Module, weights: Mapping[str, Any], path: Path) -> N
 
 
 def _is_usable(weight: Tensor, is_buffer: bool) -> bool:
-    # A buffer may be a mask, which holds infinities on purpose.
-    return not weight.isnan().any() if is_buffer else bool(weight.isfinite().all())
+    # A buffer may be a mask, which holds minus infinity on purpose. An infinite variance silences a layer.
+    if is_buffer and weight.is_floating_point():
+        weight = weight[~weight.isneginf()]
+    return bool(weight.isfinite().all())
 
 
 def _describe(weight: object) -> str:

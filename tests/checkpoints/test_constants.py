@@ -125,8 +125,9 @@ def test_a_mask_of_infinities_is_not_taken_for_damage():
     masked.register_buffer("mask", torch.zeros(1))
     load_strictly(masked, {"mask": torch.tensor([-torch.inf])}, Path("model.pth"))
     assert masked.mask.isneginf().all()
-    with pytest.raises(CheckpointError, match=r"not finite \(mask\)"):
-        load_strictly(masked, {"mask": torch.tensor([torch.nan])}, Path("model.pth"))
+    for damage in torch.nan, torch.inf:
+        with pytest.raises(CheckpointError, match=r"not finite \(mask\)"):
+            load_strictly(masked, {"mask": torch.tensor([damage])}, Path("model.pth"))
 
 
 def test_a_model_without_tiles_keeps_its_constants(tmp_path):
