@@ -53,7 +53,7 @@ def odim_groups(
     }.items():
         lon, lat = pyproj.Proj(projection)(column * pixel, -row * pixel, inverse=True)
         where |= {f"{corner}_lon": lon, f"{corner}_lat": lat}
-    period = {}
+    period: dict[str, str] = {}
     for end, moment in ("start", time - PERIOD), ("end", time):
         period |= {f"{end}date": f"{moment:%Y%m%d}", f"{end}time": f"{moment:%H%M%S}"}
     return {

@@ -1,7 +1,5 @@
 """Part of the data benchmark: the frames of one forecast from a service's files, beside pysteps."""
 
-import contextlib
-import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,6 +15,7 @@ from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.core.encoding import VIL_CURVE
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.shape import Shape
+from openstl_llmdiff.methods.pysteps import import_pysteps
 from openstl_llmdiff.radar.feed import observe_files
 
 FRAMES = 7
@@ -95,9 +94,7 @@ PRODUCTS = {
 
 def compare_reading(case: str, folder: Path, options: Options) -> list[Result]:
     """Time the way from a folder of one of `PRODUCTS` to a stack of frames in mm/h."""
-    with contextlib.redirect_stdout(io.StringIO()):  # pysteps announces its configuration file
-        import pysteps
-
+    pysteps = import_pysteps()
     product = PRODUCTS[case]
     paths = _write_frames(product, folder)
     importer = pysteps.io.get_method(product.importer, "importer")
@@ -107,7 +104,7 @@ def compare_reading(case: str, folder: Path, options: Options) -> list[Result]:
 
     def read_theirs() -> np.ndarray:
         frames, _, metadata = zip(*(importer(str(path), **product.arguments) for path in paths), strict=True)
-        if case == "RADOLAN":
+        if product.importer == "dwd_radolan":
             # This importer gives no units, puts the south first, and takes 0.01 mm off every pixel.
             return (np.stack(frames)[:, ::-1] + 0.01) * 12
         return pysteps.utils.to_rainrate(np.stack(frames), metadata[-1])[0]

@@ -233,8 +233,9 @@ def _crs(
     except (RuntimeError, KeyError, TypeError, ValueError):  # pyproj's, for an incomplete mapping
         return None
     if unit_km:
-        fits = crs is not None and not crs.is_geographic and unit_km == _km_per_unit(north)
-        return in_unit(crs, unit_km) if fits else None
+        if crs is None or crs.is_geographic or unit_km != _km_per_unit(north):
+            return None
+        return in_unit(crs, unit_km)
     if not _in_degrees(east):
         return None
     if crs is not None and crs.is_geographic:
@@ -274,7 +275,7 @@ def _sides_on_sphere(north: xr.DataArray, east: xr.DataArray, dims: tuple[str, s
         dict(zip(dims, at, strict=True)) for at in ((row, column), (row + 1, column), (row, column + 1))
     ]
     lat, lon = (
-        np.array([coordinate.variable.isel(pixel, missing_dims="ignore").item() for pixel in pixels])
+        np.array([coordinate.variable.isel(pixel, missing_dims="ignore").values for pixel in pixels])
         for coordinate in (north, east)
     )
     tall, wide = KM_PER_DEGREE * np.hypot(lat[1:] - lat[0], (lon[1:] - lon[0]) * np.cos(np.radians(lat[0])))
@@ -295,7 +296,12 @@ def _cf_attributes(coordinate: xr.DataArray, axis: str | None) -> dict[str, obje
     elif axis and _km_per_unit(coordinate):
         kept |= {"standard_name": f"projection_{axis.lower()}_coordinate"}
         kept["units"] = "km" if _km_per_unit(coordinate) == 1 else "m"
-    # GDAL takes an axis X in km for a longitude, and moves it by 360 if it lies between 180 and 540.
-    if axis and (axis, kept.get("units")) != ("X", "km"):
+    if axis and not (axis == "X" and _misleads_gdal(coordinate)):
         kept["axis"] = axis
     return {"long_name": str(coordinate.name), **kept}
+
+
+def _misleads_gdal(x: xr.DataArray) -> bool:
+    """GDAL takes an axis X in km for a longitude, and moves it by 360 if it lies between 180 and 540."""
+    # The margin allows for pixels that are averaged later.
+    return _km_per_unit(x) == 1 and bool(x.values.min() > 170 and x.values.max() < 550)

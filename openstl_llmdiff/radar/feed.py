@@ -86,7 +86,15 @@ def _refuse_stale(observation: Observation, max_age: float) -> None:
 
 
 class _Feed:
-    """Walks back through a folder's files from the newest, or from an issue time."""
+    """Walks back through a folder's files from the newest, or from an issue time.
+
+    Attributes:
+        stamps: The time in the name of each file that has one.
+        by_name: Those files, newest first.
+        modified: The modification time of each other file.
+        by_age: Those files, newest first.
+        end: The newest time found in a header so far, up to the issue time.
+    """
 
     def __init__(self, inputs: Inputs, reading: Reading, issue_time: np.datetime64 | None) -> None:
         entries = list_entries(inputs)
@@ -100,7 +108,6 @@ class _Feed:
         self.modified = {entry: _modified(entry) for entry in entries if entry not in self.stamps}
         self.by_age = sorted(self.modified, key=self.modified.__getitem__, reverse=True)
         self.end: np.datetime64 | None = None
-        """The newest time found so far, up to the issue time."""
 
     def recent(self, minutes: float, margin: float = 0) -> Radar:
         """The frames of the last `minutes` and of a `margin` before, in which faults are not mentioned."""
@@ -146,13 +153,15 @@ class _Feed:
         oldest_name, frames, failures = None, 0, 0
         for entry in entries:
             stamp = self.stamps.get(entry)
-            if failures >= _MOST_FAILURES or (oldest_name is not None and stamp < oldest_name):
+            is_too_old = stamp is not None and oldest_name is not None and stamp < oldest_name
+            if is_too_old or failures >= _MOST_FAILURES:
                 return
             times = self._open(entry)
             failures = failures + 1 if times is None and stamp is not None else 0
             if times is None or not len(times) or self.end is None:
                 continue
             frames += len(times)
+            # How much further back than this file the frames must go.
             lacking = times[0] - (self.end - reach)
             if stamp is None and lacking < -_JITTER:
                 return

@@ -88,7 +88,7 @@ def observe(radar: Radar, needs: InputNeeds, issue_time: np.datetime64 | None = 
     check_rain_is_not_scaled_down(values, frames[-1].units, radar.name)
     check_dry_is_not_missing(values, frames[-1].coding, radar.name)
     times = radar.times[chosen]
-    absent = absent_times(radar.times, times, minutes) if radar.dated else []
+    absent = absent_times(radar.times, times, minutes) if radar.dated else times[:0]
     gaps = [f"There is no frame at {show(time)}." for time in absent]
     left_out = [as_warning(fault) for fault in (*radar.skipped, *screen.faults)]
     is_coded = all(frame.units.coded for frame in frames)

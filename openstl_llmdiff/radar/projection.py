@@ -89,16 +89,16 @@ def grid_mapping(crs: pyproj.CRS) -> dict[str, Any]:
     if attrs.get("grid_mapping_name") == "polar_stereographic" and "standard_parallel" in attrs:
         attrs["latitude_of_projection_origin"] = float(np.copysign(90, attrs["standard_parallel"]))
     if unit_km := unit_km_of(crs):
-        projected = crs.source_crs if crs.is_bound else crs
-        for parameter in projected.coordinate_operation.params if projected.coordinate_operation else ():
+        conversion = (crs.source_crs if crs.is_bound and crs.source_crs else crs).coordinate_operation
+        for parameter in conversion.params if conversion else ():
             if axis := re.search("easting|northing", parameter.name.lower()):
-                metres = parameter.value * parameter.unit_conversion_factor
+                metres = float(parameter.value) * parameter.unit_conversion_factor
                 attrs[f"false_{axis[0]}"] = metres / (unit_km * 1000)
     return attrs
 
 
 def project(crs: pyproj.CRS, lon: list[float], lat: list[float]) -> tuple[list[float], list[float]]:
-    """The x and y of points. Where a projection states its shift from WGS 84, they are in WGS 84."""
+    """The x and y of points."""
     import pyproj
 
     if crs.is_geographic:
@@ -113,7 +113,9 @@ def ground_sides(crs: pyproj.CRS, x: float, y: float, sides: tuple[float, float]
     half_tall, half_wide = (side / 2 / (unit_km_of(crs) or 1) for side in sides)
     xs, ys = [x, x - half_wide, x, x + half_wide], [y - half_tall, y, y + half_tall, y]
     lon, lat = pyproj.Proj(crs)(xs, ys, inverse=True)
-    *_, metres = crs.get_geod().inv(lon[:2], lat[:2], lon[2:], lat[2:])
+    earth = crs.get_geod()
+    assert earth is not None
+    *_, metres = earth.inv(lon[:2], lat[:2], lon[2:], lat[2:])
     scales = np.divide(metres, 1000) / sides
     if not np.isfinite(scales).all() or abs(scales - 1).max() < _TRUE_SCALE:
         return sides

@@ -69,14 +69,14 @@ class Screen:
     def drop_repeated_times(self) -> None:
         """Keep at most one frame for each time. Only frames that share a time are read."""
         times = self.radar.times
-        for index in np.flatnonzero(times[1:] == times[:-1]):
+        for index in np.flatnonzero(times[1:] == times[:-1]).tolist():
             self._screen_time(index)
             self._values.clear()
 
     def _screen_time(self, index: int) -> None:
         """Keep at most one readable frame for the time of this one."""
         same_time = np.flatnonzero(self._is_kept & (self.radar.times == self.radar.times[index]))
-        readable = [other for other in same_time if self._is_readable(other)]
+        readable = [other for other in same_time.tolist() if self._is_readable(other)]
         if len(readable) < 2:
             return
         first, *others = readable
@@ -120,7 +120,7 @@ class Screen:
 def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
     # The samples nearly always differ, which spares a pass over millions of pixels.
     pairs = (sample_of(first), sample_of(second)), (first, second)
-    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+    return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
 
 
 def _is_picture(values: NDArray[np.float32]) -> bool:

@@ -31,7 +31,6 @@ _TIME_ATTRIBUTES = (
     "nominal_product_time",
     "time",
     "datetime",
-    "timestamp",
     "time_coverage_end",
 )
 
@@ -129,8 +128,10 @@ def nominal_step(times: Times) -> float | None:
     if step is None or step < 1:
         return step
     single_steps = gaps[abs(gaps - step) < step / 2]
-    is_exact = np.ptp(single_steps) == 0 and step % 0.5 == 0
-    return step if is_exact else float(_STEPS[np.argmin(abs(_STEPS - single_steps.mean()))])
+    mean = float(single_steps.mean())
+    nearest = float(_STEPS[np.argmin(abs(_STEPS - mean))])
+    is_steady = np.ptp(single_steps) == 0 and (len(single_steps) > 1 or step % 1 == 0)
+    return step if is_steady or abs(nearest - mean) > 0.1 * mean else nearest
 
 
 def locate(times: Times, wanted: Times, minutes: float, jitter: float = JITTER) -> NDArray[np.intp]:

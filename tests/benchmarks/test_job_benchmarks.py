@@ -1,11 +1,12 @@
 """Each benchmark runs, checks its peer and reports, at a size that takes seconds. No time is asserted."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
-from openstl_llmdiff.benchmarks import contest, data, forecast, model, scores
+from openstl_llmdiff.benchmarks import contest, data, forecast, model, reading, scores
 from openstl_llmdiff.benchmarks.report import Options
 from openstl_llmdiff.benchmarks.timing import peak_megabytes
 from openstl_llmdiff.cli import main
@@ -43,6 +44,18 @@ def benchmark(monkeypatch, tmp_path):
 )
 def test_ours_is_timed_beside_its_peers(benchmark, name, contenders):
     assert benchmark(name) == contenders
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", reading.PRODUCTS)
+def test_each_format_is_read_beside_pysteps_and_gives_its_rain(case, benchmark, monkeypatch):
+    pytest.importorskip("pysteps")
+    product = reading.PRODUCTS[case]
+    has_fixed_grid = case in ("RADOLAN", "MeteoSwiss-GIF", "FMI-PGM")
+    small = product if has_fixed_grid else replace(product, shape=(256, 256))
+    monkeypatch.setitem(reading.PRODUCTS, "tiny", small)
+    monkeypatch.setattr(data, "SHAPES", {})
+    assert benchmark("data") == ["ours", "pysteps"]
 
 
 def test_forecasts_are_timed_beside_steps(benchmark):

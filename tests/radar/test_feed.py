@@ -69,6 +69,13 @@ def test_times_may_jitter(needs, count, make_rain):
     assert observation.issue_time == at("12:30:25")
 
 
+@pytest.mark.parametrize("seconds", [150, 200, 420])
+def test_an_unusual_but_steady_step_is_the_period_of_a_sum(seconds, rain):
+    times = rain.time.values[0] + np.arange(3) * np.timedelta64(seconds, "s")
+    observation = observe(from_xarray(rain.assign_coords(time=times).assign_attrs(units="mm")), ANY)
+    np.testing.assert_allclose(observation.frames, rain * 3600 / seconds, rtol=1e-6)
+
+
 def test_an_absent_frame_is_named_and_done_without(make_rain):
     observation = observe(from_xarray(make_rain(frames=7, minutes=5).drop_isel(time=5)), ANY)
     assert (list(observation.ages), observation.minutes) == ([30, 25, 20, 15, 10, 0], 5)

@@ -1,13 +1,11 @@
 import h5py
 import numpy as np
-import pytest
 
 from openstl_llmdiff.data import SEVIRDataset, radar_mini
 from openstl_llmdiff.data.radar_mini import Cut
 
 
 def test_tiles_from_knmis_files_are_the_benchmarks(test_data, llmdiff, tmp_path, monkeypatch):
-    pytest.importorskip("pysteps")
     cuts = tuple(Cut(split, 32) for split in ("train", "val", "test"))
     monkeypatch.setattr(radar_mini, "RECIPE", {("knmi", "knmi", "2010-08-26T03:20"): cuts})
     llmdiff("radar-mini", test_data / "archives", "--out", tmp_path / "mini")

@@ -22,7 +22,6 @@ def test_the_page_shows_the_shipped_config_which_is_short():
 def test_the_pages_commands_lead_from_knmis_files_to_a_forecast(
     test_data, tiny_llama, llmdiff, tmp_path, monkeypatch
 ):
-    pytest.importorskip("pysteps")
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
     Path("data/knmi").symlink_to(test_data / "archives" / "knmi")

@@ -136,10 +136,9 @@ def _decode(variable: xr.Variable, parent: xr.Variable, label: str) -> Times | N
         if values.dtype.kind == "f":
             values = np.where(values == attrs.get("_FillValue"), np.nan, values.astype(float))
         values = _from_numbers(values, str(attrs["units"]), str(attrs.get("calendar", "standard")))
-    if values.dtype.kind != "M":
-        values = _from_objects(values, label)
+    times = values if values.dtype.kind == "M" else _from_objects(values, label)
     # Times stored as fractions of a day come back a little off.
-    return None if values is None else (values + np.timedelta64(500, "ms")).astype("datetime64[s]")
+    return None if times is None else (times + np.timedelta64(500, "ms")).astype("datetime64[s]")
 
 
 def _from_numbers(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:

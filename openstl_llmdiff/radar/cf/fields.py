@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -148,7 +148,8 @@ def _with_inherited(groups: Mapping[str, xr.Dataset], path: PurePosixPath) -> xr
     if len(lineage) == 1:
         return lineage[0]
     sizes = lineage[-1].sizes
-    variables, attrs = {}, {}
+    variables: dict[Hashable, xr.Variable] = {}
+    attrs: dict[Hashable, Any] = {}
     for group in lineage:
         attrs |= group.attrs
         for name, variable in group.variables.items():

@@ -86,7 +86,9 @@ class _ClassicHeader:
             self._skip(self._count())
             lengths.append(self._count())
         self._skip_attributes()
-        fixed, in_records = [], []
+        # Where each variable begins, and its bytes, or its bytes in one record.
+        fixed: list[tuple[int, int]] = []
+        in_records: list[tuple[int, int]] = []
         for _ in self._list():
             self._skip(self._count())
             shape = [lengths[self._count()] for _ in range(min(self._count(), self.size))]

@@ -106,12 +106,15 @@ def _layers(root: Any) -> Iterator[_Layer]:
     for dataset in _numbered(root, "dataset"):
         is_simulated = str(Attributes(dataset, "how").get("simulated")).lower() == "true"
         for data in _numbered(dataset, "data"):
-            what, where = (
-                ChainMap(*(Attributes(group, name) for group in (data, dataset, root)))  # type: ignore[arg-type]
-                for name in ("what", "where")
-            )
+            what, where = (_inherited(name, data, dataset, root) for name in ("what", "where"))
             array = data["data"]
             yield _Layer(array.name, array.shape, what, where, is_simulated)
+
+
+def _inherited(name: str, *groups: Any) -> Mapping[str, Any]:
+    """Each attribute from the first of `groups` whose subgroup `name` has it."""
+    nearest_first: list[Any] = [Attributes(group, name) for group in groups]
+    return ChainMap(*nearest_first)
 
 
 def _numbered(group: Any, stem: str) -> list[Any]:
@@ -139,7 +142,7 @@ def _choose(layers: list[_Layer], wanted: str | None, file: RadarFile) -> _Layer
 def _remoteness(layer: _Layer) -> tuple[bool, float, float]:
     """Least for an observation, at the file's own time, near the ground."""
     nominal, end = _time(layer.what, ""), _time(layer.what, "end")
-    steps_away = 0 if nominal is None or end is None else abs(end - nominal) // _SCAN_TIME
+    steps_away = 0 if nominal is None or end is None else int(abs(end - nominal) // _SCAN_TIME)
     return layer.is_simulated, steps_away, layer.height
 
 

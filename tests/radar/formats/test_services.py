@@ -2,10 +2,12 @@
 
 import bz2
 import gzip
+import io
 import struct
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import openstl_llmdiff as ol
 from openstl_llmdiff.benchmarks import radar_files
@@ -162,6 +164,21 @@ def test_meteoswiss_needs_no_options(saved, noon):
     assert radar.grid.transform == (1000, 0, 255_000, 0, -1000, 480_000)
     with pytest.raises(ol.InputError, match="BZC, which is not rain"):
         ol.open_radar(saved(radar_files.meteoswiss_gif(stored, noon, "BZC")))
+
+
+@pytest.mark.slow
+def test_meteoswiss_colours_are_decoded_by_pysteps_table(saved):
+    pytest.importorskip("pysteps")
+    image = Image.new("P", (710, 640))
+    image.putpalette([0, 0, 55, 251, 46, 50, 145, 161, 161])
+    image.putpixel((1, 0), 1)
+    image.putpixel((2, 0), 2)
+    gif = io.BytesIO()
+    image.save(gif, "GIF")
+    radar = ol.open_radar(saved(gif.getvalue(), "RZC241531200VL.801.gif"))
+    np.testing.assert_allclose(
+        radar.rain_rate.sel(time="2024-06-01T12:00")[0, :3], [np.nan, 340.05, 0.1], rtol=1e-6
+    )
 
 
 @pytest.mark.slow
