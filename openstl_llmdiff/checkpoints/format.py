@@ -13,6 +13,7 @@ from torch import Tensor
 from openstl_llmdiff.checkpoints.migration import from_format_1
 from openstl_llmdiff.checkpoints.paths import cut_paths, llama_name, without_paths
 from openstl_llmdiff.checkpoints.state import llama_records
+from openstl_llmdiff.checkpoints.structure import present_structure, require_same_structure
 from openstl_llmdiff.core.errors import CheckpointError
 from openstl_llmdiff.core.files import replacing
 from openstl_llmdiff.core.settings import Settings
@@ -68,6 +69,7 @@ def write_checkpoint(
     }
     if isinstance(model, Method):
         checkpoint["scale"] = asdict(model.scale)
+        checkpoint["structure"] = present_structure()
     if training is not None:
         checkpoint["training"] = dict(training)
     _save(checkpoint, path)
@@ -120,7 +122,10 @@ def as_checkpoint(content: dict[str, Any], path: Path) -> dict[str, Any]:
     has_sections = all(isinstance(content.get(name), dict) for name in _SECTIONS_OF_FORMAT[version])
     if not has_sections or not isinstance(content["config"].get("model"), dict):
         raise foreign
-    return from_format_1(content) if version == 1 else content
+    checkpoint = from_format_1(content) if version == 1 else content
+    if "structure" in checkpoint:
+        require_same_structure(checkpoint["structure"], path)
+    return checkpoint
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

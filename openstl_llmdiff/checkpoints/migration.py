@@ -61,6 +61,16 @@ _FAST = {
 _STEM = {"scales": (3, 2, 2), "convs": 2, "leak": 0.1}
 _LEVELS = {"heads": 4, "dropout": 0.1, "pattern": "axial", "cross_pattern": "cross_1x1"}
 _LSTM = {"width": 128, "layers": 4, "patch": 4}
+_STRUCTURE = {
+    "channels_per_norm_group": 4,
+    "step_frequency_exponents": (-1, -3),
+    "llama_output_epsilon": 1e-6,
+    "gap_motion_frames": 4,
+    "gap_filling_passes": 2,
+    "pysteps_motion_frames": 4,
+    "pysteps_wet_db": -10,
+    "pysteps_dry_db": -15,
+}
 
 _CONSTANTS_OF_TYPE: dict[str, dict[str, Any]] = {
     "CorrectedExtrapolation": {"prior": _PRIOR, "tile_overlap": 0.25},
@@ -99,6 +109,7 @@ def from_format_1(checkpoint: Settings) -> dict[str, Any]:
         "version": "0.2.0",
         "config": without_paths(config),
         "constants": {"shape": {"channels": 1}, "scale": checkpoint["scale"], **_constants(config["model"])},
+        "structure": _STRUCTURE,
         "trained_on": {},
         "partial_training": bool(partial_training),
     }

@@ -70,6 +70,13 @@ def test_later_defaults_change_new_models_and_not_a_stored_one(fast, monkeypatch
     np.testing.assert_array_equal(method.forecast(FRAMES), before)
 
 
+def test_a_number_that_is_no_setting_cannot_change_under_a_stored_model(fast, monkeypatch):
+    monkeypatch.setattr("openstl_llmdiff.models.denoiser.STEP_FREQUENCY_EXPONENTS", (0, -4))
+    for path in fast[1], RELEASED / "fast.pth":
+        with pytest.raises(CheckpointError, match=r"step_frequency_exponents = \(-1, -3\)"):
+            load_method(path)
+
+
 def test_the_default_of_a_users_network_is_stored_too(tmp_path, monkeypatch):
     path = saved(tmp_path, {**TASK, "type": "DeterministicNowcast", "network": {"type": "PicksAFrame"}})
     monkeypatch.setattr(PicksAFrame.__init__, "__defaults__", (0, 0.0))
