@@ -87,21 +87,10 @@ def empty_dataset(forecast: Forecast, quantities: Sequence[Quantity], with_membe
     for quantity in quantities:
         for name in quantity.axis.bounds:
             dataset[quantity.axis.dim].attrs["bounds"] = name
-    if grid.mapping:
-        _suit_other_readers(dataset, grid.dims[1])
+    if grid.mapping and "azimuth_of_central_line" in dataset["crs"].attrs:
+        # That is CF's name, but IOOS's checker demands this one. CF allows further attributes.
+        dataset["crs"].attrs["azimuth"] = dataset["crs"].attrs["azimuth_of_central_line"]
     return dataset
-
-
-def _suit_other_readers(dataset: xr.Dataset, x_dim: str) -> None:
-    """Change optional attributes of a projected grid, in ways that CF allows."""
-    mapping = dataset["crs"].attrs
-    if "azimuth_of_central_line" in mapping:
-        # That is CF's name, but IOOS's checker demands this one.
-        mapping["azimuth"] = mapping["azimuth_of_central_line"]
-    x = dataset[x_dim]
-    if x.attrs.get("standard_name") == "projection_x_coordinate" and x.min() > 180 and x.max() <= 540:
-        # GDAL would take such an axis X in km for longitudes, and move it by 360.
-        x.attrs.pop("axis", None)
 
 
 def fields_of(snapshot: Snapshot, forecast: Forecast) -> dict[str, np.ndarray]:

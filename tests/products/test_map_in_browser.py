@@ -153,10 +153,10 @@ def test_the_mouse_drags_and_zooms_about_its_pointer(forecast, open_map):
     before = read_at(page, x, y)
     page.mouse.wheel(0, -240)
     page.mouse.down()
-    page.mouse.move(x - 200, y)
+    page.mouse.move(x - 100, y)
     page.mouse.up()
-    assert read_at(page, x - 200, y) == before
-    assert yellow(page)[:, 0].mean() == pytest.approx(x - 200, abs=5)
+    assert read_at(page, x - 100, y) == before
+    assert yellow(page)[:, 0].mean() == pytest.approx(x - 100, abs=5)
 
 
 def test_on_a_phone_all_fits_and_names_stay_text(forecast, open_map):
