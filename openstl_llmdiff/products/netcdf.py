@@ -68,9 +68,11 @@ def netcdf_writer(
     with ExitStack() as stack:
         draft = stack.enter_context(writing(path))
         _lay_out(draft, dataset, packed=quantities[0].name if quantities[0].is_linear else None)
-        file = stack.enter_context(h5py.File(draft, "r+"))
+        file = h5py.File(draft, "r+")
+        stack.callback(_as_os_error()(file.close))
         pool = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
 
+        @_as_os_error()
         def receive(snapshot: Snapshot) -> None:
             for name, values in fields_of(snapshot, forecast).items():
                 if name not in dataset.data_vars:
@@ -86,18 +88,20 @@ def netcdf_writer(
 
 @contextmanager
 def new_netcdf(path: Path, sizes: Mapping[Any, int]) -> Iterator[netCDF4.Dataset]:
-    """Yield a new file with these dimensions.
+    """Yield a new file with these dimensions. If it cannot be written, that is an OSError."""
+    with _as_os_error(), netCDF4.Dataset(path, "w") as file:
+        for dim, size in sizes.items():
+            file.createDimension(dim, size)
+        yield file
 
-    Raises:
-        OSError: It cannot be written, which netCDF4 reports as a RuntimeError.
-    """
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """netCDF4 and h5py report a full disk as a RuntimeError."""
     try:
-        with netCDF4.Dataset(path, "w") as file:
-            for dim, size in sizes.items():
-                file.createDimension(dim, size)
-            yield file
+        yield
     except RuntimeError as error:
-        raise OSError(str(error)) from error
+        raise OSError(" ".join(str(error).split())) from error
 
 
 def write_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) -> netCDF4.Variable:

@@ -105,11 +105,15 @@ class Request:
 
     def __post_init__(self) -> None:
         for name in "thresholds", "quantiles", "accumulate", "accumulation_thresholds":
-            values = getattr(self, name)
-            option = "--" + name.replace("_", "-")
-            if values is not None and (len(values) > MOST_VALUES or not np.isfinite(values).all()):
-                raise ConfigError(f"{option} takes up to {MOST_VALUES} finite numbers; give such.")
-        if self.accumulation_thresholds is not None and not len(self.accumulate):
+            if getattr(self, name) is None:
+                continue
+            values = np.unique(np.asarray(getattr(self, name), dtype=float))
+            fewest = 1 if name.endswith("thresholds") else 0
+            if not (fewest <= len(values) <= MOST_VALUES and np.isfinite(values).all()):
+                option = "--" + name.replace("_", "-")
+                raise ConfigError(f"{option} is {values.tolist()}; give 1 to {MOST_VALUES} finite numbers.")
+            object.__setattr__(self, name, tuple(values.tolist()))
+        if self.accumulation_thresholds is not None and not self.accumulate:
             raise ConfigError(
                 "--accumulation-thresholds has no totals to apply to; add --accumulate MINUTES."
             )
@@ -120,7 +124,7 @@ class Request:
         Raises:
             ConfigError: The forecast cannot give what is wanted.
         """
-        totals = [self._total(forecast, minutes) for minutes in _distinct(self.accumulate)]
+        totals = [self._total(forecast, minutes) for minutes in self.accumulate]
         return [self._at_lead_times(forecast), *totals]
 
     def _at_lead_times(self, forecast: Forecast) -> Quantity:
@@ -141,7 +145,7 @@ class Request:
             attributes["cell_methods"] = f"{axis.dim}: sum"
         thresholds = self._thresholds(units, forecast.highest_value)
         return Quantity(
-            quantity, units, attributes, forecast.lead_minutes, axis, thresholds, _distinct(self.quantiles)
+            quantity, units, attributes, forecast.lead_minutes, axis, thresholds, tuple(self.quantiles)
         )
 
     def _thresholds(self, units: Units, highest_value: float) -> tuple[float, ...]:
@@ -155,7 +159,7 @@ class Request:
                     f"The threshold {level:g} is outside the model's range for {units}; "
                     f"choose one above {low:g}{upper}."
                 )
-        return _distinct(self.thresholds)
+        return tuple(self.thresholds)
 
     def _total(self, forecast: Forecast, minutes: float) -> Quantity:
         if not forecast.units.converts_to("rain_rate"):
@@ -163,18 +167,14 @@ class Request:
                 f"The model's {forecast.units} is not rain, so it has no total; drop --accumulate."
             )
         given = self.accumulation_thresholds
-        thresholds = _distinct(ACCUMULATION_THRESHOLDS if given is None else given)
+        thresholds = tuple(ACCUMULATION_THRESHOLDS if given is None else given)
         if min(thresholds) <= 0:
             raise ConfigError(f"Every total reaches {min(thresholds):g} mm; choose thresholds above 0.")
         ends, suffix = period_ends(minutes, forecast.lead_minutes), period_suffix(minutes)
         axis = time_axis(forecast.issue_time, ends, period=minutes, suffix=suffix)
         attributes = total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"}
         units = replace(forecast.units, quantity="accumulation", minutes=minutes)
-        quantiles = _distinct(self.quantiles)
+        quantiles = tuple(self.quantiles)
         return Quantity(
             f"accumulation{suffix}", units, attributes, ends, axis, thresholds, quantiles, minutes
         )
-
-
-def _distinct(values: Sequence[float]) -> tuple[float, ...]:
-    return tuple(sorted({float(value) for value in values}))

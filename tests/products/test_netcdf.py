@@ -105,7 +105,7 @@ def test_an_accumulation_for_each_step_has_time_bounds(make_forecast, tmp_path):
 
 
 def test_frames_without_a_date_give_lead_times_alone(make_forecast, showers, tmp_path):
-    write_forecast(make_forecast(showers, issue_time=None), tmp_path / "f.nc", accumulate=[30])
+    write_forecast(make_forecast(showers, issue_time=None), tmp_path / "f.nc", accumulate=30)
     dataset = xr.load_dataset(tmp_path / "f.nc", decode_timedelta=False)
     assert "time" not in dataset.variables and list(dataset.forecast_period[:2]) == [10, 20]
     assert dataset.forecast_period_30min_bounds.values.tolist() == [[0, 30], [30, 60]]
@@ -146,6 +146,7 @@ def test_no_lead_time_is_held_while_the_next_is_computed(make_forecast, showers,
         ({"thresholds": [200]}, "threshold 200 is outside"),
         ({"thresholds": [0]}, "threshold 0 is outside"),
         ({"thresholds": [np.nan]}, "finite numbers"),
+        ({"thresholds": []}, "give 1 to 32"),
         ({"quantity": "vil"}, "cannot be converted to vil"),
         ({"quantiles": [90]}, "from 0 to 1"),
         ({"accumulate": [90]}, "does not fit a forecast of 60 minutes"),
@@ -157,4 +158,18 @@ def test_no_lead_time_is_held_while_the_next_is_computed(make_forecast, showers,
 def test_a_product_that_cannot_be_given_is_refused(products, message, make_forecast, showers, tmp_path):
     with pytest.raises(ol.InputError, match=message):
         write_forecast(make_forecast(showers, highest_value=80), tmp_path / "f.nc", **products)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("room", [3000, 200_000], ids=["for no layout", "for some lead times"])
+def test_a_full_disk_ends_in_one_sentence_and_leaves_nothing(room, make_forecast, tmp_path):
+    resource = pytest.importorskip("resource")
+    forecast = make_forecast(np.random.default_rng(0).gamma(0.7, 4, (4, 6, 80, 80)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(ol.InputError, match=r"^[^\n]*f\.nc cannot be written[^\n]*$"):
+            write_forecast(forecast, tmp_path / "f.nc")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == []
