@@ -63,7 +63,7 @@ def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = N
         # The first period holds one frame, and none comes before it.
         first_motion = estimate_motion([motion_pattern(rates_at(0)), motion_pattern(rates_at(1))]) / step
     accumulator = Accumulator(minutes)
-    totals = []
+    totals: list[Tensor] = []
     for index, lead in enumerate(lead_minutes):
         totals.extend(accumulator.add(rates_at(index), lead, given if index else first_motion))
 

@@ -160,7 +160,7 @@ def _as_tensor(members: Any) -> Tensor:
     if isinstance(members, Tensor):
         return members.detach().to(torch.promote_types(members.dtype, torch.float32))
     array = np.ma.asarray(members)
-    floats = array.astype(np.result_type(array.dtype, np.float32), copy=False).filled(np.nan)
+    floats = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32), copy=False), np.nan)
     return torch.from_numpy(np.require(floats, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
 
 

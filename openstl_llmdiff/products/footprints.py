@@ -27,8 +27,8 @@ class PlaceValues(NamedTuple):
     """
 
     members: NDArray[np.float32]
-    covered: NDArray[np.float64]
-    unseen: NDArray[np.float64]
+    covered: np.ndarray
+    unseen: np.ndarray
 
 
 class Footprints:

@@ -54,7 +54,7 @@ def as_forecast(ensemble: Ensemble, observed: xr.DataArray | None = None) -> For
         lead_minutes=tuple(lead_minutes),
         member_count=members.sizes["member"],
         units=Units(units.quantity, minutes=lead_minutes[0]),
-        no_coverage=np.isnan(lead_time(0).members).all(axis=0),
+        no_coverage=np.logical_and.reduce(np.isnan(lead_time(0).members)),
         observed=frames,
         observed_ages=ages,
         provenance=Provenance.from_attributes(ensemble.attrs),

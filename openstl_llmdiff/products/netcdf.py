@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import h5py
 import netCDF4
@@ -37,7 +37,7 @@ MISSING_CODE, ZERO_CODE, HIGHEST_CODE = -32768, -32767, 32767
 HIGHEST_VALUE = (HIGHEST_CODE - ZERO_CODE) / STEPS_PER_UNIT
 """1,024 mm/h, which is 71 dBZ."""
 
-DEFLATE_LEVEL = 1
+DEFLATE_LEVEL: Final = 1
 
 
 def round_as_stored(forecast: Forecast) -> Forecast:
@@ -109,7 +109,8 @@ def write_variable(file: netCDF4.Dataset, name: str, variable: xr.Variable) -> n
     encoded = xr.coders.CFDatetimeCoder().encode(variable)
     is_time_or_long = variable.dtype.kind == "M" or variable.dtype == np.int64
     dtype = np.dtype(np.float64) if is_time_or_long else variable.dtype.newbyteorder("=")
-    stored = file.createVariable(name, dtype, variable.dims, zlib=variable.ndim > 1, complevel=DEFLATE_LEVEL)
+    dims = tuple(map(str, variable.dims))
+    stored = file.createVariable(name, dtype, dims, zlib=variable.ndim > 1, complevel=DEFLATE_LEVEL)
     # Bounds have the units of their axis, and CF asks that they do not repeat them.
     stored.setncatts({} if name.endswith("_bounds") else encoded.attrs)
     stored[...] = encoded.values
@@ -144,7 +145,7 @@ def _declare(file: netCDF4.Dataset, name: str, values: xr.DataArray, is_packed: 
     stored = file.createVariable(
         name,
         dtype,
-        values.dims,
+        tuple(map(str, values.dims)),
         compression="zlib",
         complevel=DEFLATE_LEVEL,
         shuffle=is_packed,

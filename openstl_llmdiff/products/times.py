@@ -91,5 +91,5 @@ def lead_minutes_of(values: xr.DataArray) -> tuple[str, list[float], np.datetime
         )
     if not (np.diff(leads, prepend=0) > 0).all():
         raise DataError("The forecast's times do not rise from its issue time; sort them, and drop repeats.")
-    issue_time = valid_time(times[0], -leads[0])[()] if dated else None
+    issue_time = np.datetime64(valid_time(times[0], -leads[0]).item(), "s") if dated else None
     return dim, leads.astype(float).tolist(), issue_time
