@@ -19,6 +19,8 @@ from openstl_llmdiff.products.geography import require_located
 from openstl_llmdiff.products.request import Quantity
 from openstl_llmdiff.products.stream import Receiver, Snapshot, example_members
 from openstl_llmdiff.products.times import time_text
+from openstl_llmdiff.radar.grid import Grid
+from openstl_llmdiff.radar.projection import in_unit, unit_km_of
 from openstl_llmdiff.radar.signature import SIGNATURE
 
 COG_OPTIONS = {"driver": "COG", "compress": "zstd", "level": 1, "blocksize": 256, "resampling": "nearest"}
@@ -88,10 +90,18 @@ def _tags(snapshot: Snapshot, forecast: Forecast) -> dict[str, str]:
     return tags
 
 
+def _georeference(grid: Grid) -> dict[str, object]:
+    """The CRS and the transform, in metres if projected: rasterio prints errors at GeoTIFFs in km."""
+    assert grid.crs is not None and grid.transform is not None
+    crs, metres = grid.crs, 1.0
+    if unit_km := unit_km_of(crs):
+        crs, metres = in_unit(crs, 1e-3), unit_km * 1000
+    return {"crs": crs.to_wkt(), "transform": rasterio.Affine(*(metres * term for term in grid.transform))}
+
+
 def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> bytes:
     """A file's bytes for (H, W), or for (K, H, W) with a band for each threshold or quantile."""
     grid = forecast.grid
-    assert grid.crs is not None and grid.transform is not None
     bands = field.values.reshape(-1, *grid.shape)
     descriptions = [field.attrs["long_name"]]
     if field.ndim == 3:
@@ -105,8 +115,7 @@ def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> by
         "width": grid.shape[1],
         "dtype": bands.dtype,
         "nodata": np.nan if bands.dtype.kind == "f" else MISSING_FLAG,
-        "crs": grid.crs.to_wkt(),
-        "transform": rasterio.Affine(*grid.transform),
+        **_georeference(grid),
     }
     # In memory, GDAL can leave no side file, and a full disk is reported as for any other output.
     with rasterio.open("", "w", **profile) as image, rasterio.MemoryFile() as file:

@@ -10,7 +10,7 @@ from openstl_llmdiff import InputError
 from openstl_llmdiff.products import write_forecast, write_geotiffs
 
 
-def test_gdal_finds_a_marker_where_it_is_in_the_geotiff_and_the_netcdf(marked, tmp_path):
+def test_gdal_finds_a_marker_where_it_is_in_the_geotiff_and_the_netcdf(marked, tmp_path, capfd):
     members, lon, lat = marked
     write_forecast(members, tmp_path / "f.nc", geotiff=tmp_path)
     for name in tmp_path / "rain_rate_mean_+010min.tif", f"netcdf:{tmp_path / 'f.nc'}:rain_rate_mean":
@@ -20,6 +20,7 @@ def test_gdal_finds_a_marker_where_it_is_in_the_geotiff_and_the_netcdf(marked, t
             (found_lon,), (found_lat,) = rasterio.warp.transform(file.crs, "EPSG:4326", [x], [y])
             assert ((found_lon + 180) % 360 - 180, found_lat) == pytest.approx((lon, lat), abs=1e-6), name
             assert file.transform.e < 0
+    assert capfd.readouterr().err == ""
 
 
 def test_each_product_has_a_file_for_each_time_that_says_what_it_holds(make_forecast, showers, tmp_path):

@@ -1,3 +1,4 @@
+import io
 import threading
 import weakref
 from dataclasses import replace
@@ -173,3 +174,12 @@ def test_a_full_disk_ends_in_one_sentence_and_leaves_nothing(room, make_forecast
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(is_terminal, make_forecast, showers, tmp_path, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    write_forecast(make_forecast(showers), tmp_path / "f.nc")
+    assert ("0/6" in screen.getvalue()) if is_terminal else screen.getvalue() == ""

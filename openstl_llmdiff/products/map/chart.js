@@ -26,9 +26,9 @@ function roundNumber(value) {
   return +(power * [5, 2, 1].find((digit) => digit * power <= value * (1 + 1e-9))).toPrecision(1);
 }
 
-/** Round lead times, at most about seven, from `first` to `last`. */
+/** Round lead times, at most six, from `first` to `last`. */
 function tickMinutes(first, last) {
-  const step = [5, 10, 15, 30, 60, 120, 360].find((each) => (last - first) / each <= 6) ?? 720;
+  const step = [5, 10, 15, 30, 60, 120, 360].find((each) => (last - first) / each <= 5) ?? 720;
   const ticks = [];
   for (let minutes = Math.ceil(first / step) * step; minutes <= last; minutes += step) ticks.push(minutes + 0);
   return ticks;
@@ -61,7 +61,7 @@ function placeContent(place, minutes) {
     content.push(chart(series, layer, minutes), note("The line is the mean; 8 in 10 members lie in the band."));
     content.push(table(series, layer, [shown]));
   }
-  content.push(note("Under ≥ stands the chance of at least that much."));
+  content.push(note("Percentages are the chance of at least that much."));
   if (layers.some((layer) => place.series[layer.variable].unseen.some(Boolean))) {
     content.push(note("Grey, and *: the air comes from where no radar looked, so the forecast is less certain."));
   }
