@@ -59,6 +59,7 @@ def plan_parts(folder: Path) -> dict[str, list[str]]:
         **tests("kernel", results, "-k", "not other_types"),
         **tests("norm-kernels", norms),
         **tests("model", *model),
+        **jobs("nowcast", "nowcast", "--only", "256x256", "scaling"),
         **timings("speed", cases, 15, "--peers", "reference", "sdpa"),
         **jobs("norms", "norms", "--peers", "eager"),
         **jobs("earthformer", "model"),
@@ -130,7 +131,8 @@ def main(argv: list[str] | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in chosen:
-        (folder / f"{name}.json").unlink(missing_ok=True)
+        for suffix in ".json", ".png":  # a benchmark refuses to replace a plot whose results are gone
+            (folder / f"{name}{suffix}").unlink(missing_ok=True)
         outcome = run_part(parts[name], folder / f"{name}.log")
         (folder / f"{name}.outcome").write_text(outcome + "\n")
         summarise(folder)

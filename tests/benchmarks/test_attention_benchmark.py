@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,6 +163,19 @@ def test_gpu_check_goes_on_after_a_part_fails(gpu_check, small_cases, monkeypatc
     assert CASES[0].name in page
     assert "unasked" not in page
     assert (tmp_path / "broken.log").read_text() == "so far\n"
+
+
+def test_gpu_check_can_run_a_benchmark_again(gpu_check, small_cases, monkeypatch, tmp_path):
+    command = ["benchmark", "attention", "--device=cpu", f"--out={tmp_path / 'speed.json'}"]
+    for name in "speed.json", "speed.png":
+        (tmp_path / name).write_text("from the last run")
+    names = gpu_check["main"].__globals__
+    monkeypatch.setitem(names, "plan_parts", lambda folder: {"speed": command})
+    monkeypatch.setitem(names, "run_part", lambda arguments, log: main(arguments) or "passed")
+    monkeypatch.setitem(names, "summarise", lambda folder: None)
+    monkeypatch.setitem(names, "torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True)))
+    gpu_check["main"]([f"--out={tmp_path}"])
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_gpu_check_stops_a_part_that_runs_too_long(gpu_check, tmp_path):
