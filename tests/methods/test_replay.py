@@ -1,6 +1,8 @@
 """Without a GPU, a stand-in records the step: it too reads fixed inputs and overwrites one output."""
 
 import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -41,6 +43,21 @@ def test_only_two_graphs_keep_memory(recordings):
     assert len(recordings) == 2
 
 
+def test_threads_that_share_a_graph_get_their_own_results(recordings):
+    replayer = Replayer()
+
+    def slow_negative(x):
+        time.sleep(0.002)
+        return -x
+
+    def run(value):
+        return replayer(slow_negative, [torch.tensor([value])], None).item()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, range(24))) == [-value for value in range(24)]
+    assert len(recordings) == 1
+
+
 def stale(step, inputs):
     return Graph(lambda: None, inputs, step(*inputs))
 
@@ -64,6 +81,8 @@ def test_a_replayed_forecast_is_the_eager_one(make_model, recordings, monkeypatc
     eager = model.forecast(FRAMES)
     assert recordings == []
     monkeypatch.setattr("openstl_llmdiff.methods.llmdiff.method.is_real_gpu", lambda _device: True)
+    make_model(sampling__steps=5, sampling__members=1, attention="torch").forecast(FRAMES)
+    assert recordings == []
     np.testing.assert_allclose(model.forecast(FRAMES), eager, atol=1e-3)
     assert len(recordings) == 1
 
@@ -75,7 +94,9 @@ def test_a_real_graph_follows_new_frames_and_new_weights(make_model, monkeypatch
     monkeypatch.setattr(replay, "print_log", lambda message, *_: warnings.append(message))
     model.forecast(FRAMES[::-1])
     model.denoiser.leave.weight.data.mul_(2)
-    replayed = model.forecast(FRAMES)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.denoiser, "forward", None)  # only a graph can do without it
+        replayed = model.forecast(FRAMES)
     monkeypatch.setattr("openstl_llmdiff.methods.llmdiff.method.is_real_gpu", lambda _device: False)
     assert np.abs(replayed - model.forecast(FRAMES)).mean() < 0.5
     assert warnings == []

@@ -172,7 +172,8 @@ class LLMDiff(Method):
         inputs = noisy, condition, steps, *memory
         is_sampling = not self.denoiser.training and not torch.is_grad_enabled()
         # A user's own denoiser may do what a graph cannot record.
-        if not (is_sampling and isinstance(self.denoiser, Denoiser) and is_real_gpu(self.device)):
+        may_record = isinstance(self.denoiser, Denoiser) and self.attention != "torch"
+        if not (is_sampling and may_record and is_real_gpu(self.device)):
             return self._denoise_eagerly(*inputs)
         addresses = tuple(weight.data_ptr() for weight in self.denoiser.parameters())
         state = addresses, self.precision, torch.is_inference_mode_enabled()

@@ -1,6 +1,7 @@
 """Replaying the denoiser's pass from a CUDA graph: its hundreds of launches outlast the GPU's own work."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Replayer:
         self._calls: Counter[Hashable] = Counter()
         self._state: Hashable = None
         self._has_failed = False
+        self._lock = threading.RLock()  # threads that share a model share its graphs' inputs and output
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A graph points at one model's weights, so a copy of the model starts without any.
@@ -51,8 +53,9 @@ class Replayer:
 
     def clear(self) -> None:
         """Free the graphs' memory."""
-        self._graphs.clear()
-        self._calls.clear()
+        with self._lock:
+            self._graphs.clear()
+            self._calls.clear()
 
     def __call__(self, step: Step, inputs: Sequence[Tensor], state: Hashable) -> Tensor:
         """Compute `step(*inputs)`.
@@ -62,6 +65,10 @@ class Replayer:
             inputs: Tensors on one GPU.
             state: All else that the step depends on, like where its weights lie. A change drops all graphs.
         """
+        with self._lock:
+            return self._compute(step, inputs, state)
+
+    def _compute(self, step: Step, inputs: Sequence[Tensor], state: Hashable) -> Tensor:
         if state != self._state:
             self.clear()
             self._state = state
