@@ -117,11 +117,7 @@ class BaseMethod(nn.Module, ABC):
 
     @property
     def precision(self) -> str:
-        """One of `PRECISIONS`, which also holds for any method within this one.
-
-        Setting "fp32" turns off cuDNN's TF32, which rounds a convolution's operands to 10 bits. That holds
-        for the whole process, as the backward pass runs outside any context that a method could open.
-        """
+        """One of `PRECISIONS`, which also holds for any method within this one."""
         return self._precision
 
     @precision.setter
@@ -130,8 +126,6 @@ class BaseMethod(nn.Module, ABC):
         for method in self.modules():
             if isinstance(method, BaseMethod):
                 method._precision = precision
-        if precision == "fp32":
-            torch.backends.cudnn.allow_tf32 = False
 
     @property
     def in_bf16(self) -> bool:
@@ -150,20 +144,33 @@ class BaseMethod(nn.Module, ABC):
         """Whether the networks are faster in bf16 on a CPU that has instructions for it."""
         return False
 
+    @property
+    def _forbids_tf32(self) -> bool:
+        return self.precision == "fp32" and self.device.type == "cuda"
+
     def autocast(self) -> torch.autocast:
-        """The context in which to run the networks."""
+        """The context in which to run the networks.
+
+        On a GPU, "fp32" turns off cuDNN's TF32, which rounds a convolution's operands to 10 bits. That
+        outlasts the context, as the backward pass runs outside it. `evaluating` turns it on again.
+        """
+        if self._forbids_tf32 and _convolutions_use_tf32():
+            torch.backends.cudnn.allow_tf32 = False
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """The context in which to forecast: without dropout or gradients."""
         was_training = self.training
+        restores_tf32 = self._forbids_tf32 and _convolutions_use_tf32()
         if was_training:  # on a small grid, switching every layer would take a tenth of the time
             self.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
+            if restores_tf32:
+                torch.backends.cudnn.allow_tf32 = True
             if was_training:
                 self.train()
 
@@ -218,3 +225,8 @@ class BaseMethod(nn.Module, ABC):
     def test_step(self, batch: Batch) -> list[dict[str, Tensor]]:
         """Each sample's fields for the test metrics."""
         return self(**self.data_preprocessor(batch), mode="predict")
+
+
+def _convolutions_use_tf32() -> bool:
+    # Reading `allow_tf32` raises an error in a program that has set this newer switch.
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"

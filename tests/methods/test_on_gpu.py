@@ -114,10 +114,26 @@ def test_a_method_trains_is_tested_and_forecasts_on_a_gpu(method_and_batch, drif
     assert on_host or len(waits) <= len(leads), waits
 
 
-def test_fp32_reaches_both_stages_and_turns_tf32_off(make_model, monkeypatch):
+def test_fp32_reaches_both_stages_and_leaves_tf32_alone_on_a_cpu(make_model, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     model = make_model(precision="bf16")
-    assert torch.backends.cudnn.allow_tf32
     model.precision = "fp32"
     assert not model.stage1.in_bf16
-    assert not torch.backends.cudnn.allow_tf32
+    with model.autocast():
+        assert torch.backends.cudnn.allow_tf32
+
+
+def test_fp32_turns_tf32_off_during_a_forecast_and_through_a_backward_pass(tiled_doubling, gpu, monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "allow_tf32", True)
+    method = tiled_doubling.method.to(gpu)
+    method.precision = "fp32"
+    with method.evaluating(), method.autocast():
+        assert not cudnn.allow_tf32
+    assert cudnn.allow_tf32
+
+    with method.autocast():
+        pass
+    with method.evaluating():
+        pass
+    assert not cudnn.allow_tf32
