@@ -14,7 +14,7 @@ from llmdiff_kernels import BACKENDS, resolve_backend
 from openstl_llmdiff.core.checks import require_choice
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.settings import section
-from openstl_llmdiff.models import set_backend
+from openstl_llmdiff.models.norm import HasKernel, set_backend
 
 if TYPE_CHECKING:
     from mmengine.optim import OptimWrapper
@@ -187,13 +187,16 @@ class BaseMethod(nn.Module, ABC):
 
     def describe(self) -> str:
         """One line for the log: the method, its size, and how it computes."""
-        with section("model.attention"):
-            backend = resolve_backend(self.attention, self.device)
         trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
-        return (
+        summary = (
             f"{type(self).__name__} with {trained:,} trainable parameters, on {self.device} "
-            f"in {'bf16' if self.in_bf16 else 'fp32'}; cuboid attention: {backend}"
+            f"in {'bf16' if self.in_bf16 else 'fp32'}"
         )
+        # On a GPU, naming the backend compiles every kernel for the self-check.
+        if not any(isinstance(layer, HasKernel) for layer in self.modules()):
+            return summary
+        with section("model.attention"):
+            return f"{summary}; cuboid attention: {resolve_backend(self.attention, self.device)}"
 
     def data_preprocessor(self, batch: Batch, training: bool = False) -> dict[str, Any]:
         """A loader's batch -> the arguments of `forward`: its tensors on the device, and `id` as `ids`."""

@@ -137,3 +137,8 @@ def test_fp32_turns_tf32_off_during_a_forecast_and_through_a_backward_pass(tiled
     with method.evaluating():
         pass
     assert not cudnn.allow_tf32
+
+
+def test_a_method_without_kernels_is_described_without_compiling_them(grid_free_doubling, gpu, monkeypatch):
+    monkeypatch.delattr("openstl_llmdiff.methods.interface.resolve_backend")
+    assert grid_free_doubling.method.to(gpu).describe().endswith("on cuda:0 in bf16")
