@@ -51,7 +51,7 @@ def modulate(
     total = pixels if patches is None else add_patches(pixels, patches)
     result = torch.addcmul(shift[..., None, None, :], total, scale[..., None, None, :])
     if negative_slope != 1:
-        result = F.leaky_relu(result, negative_slope)
+        result = F.leaky_relu(result, negative_slope, inplace=negative_slope >= 0)
     return result.to(pixels.dtype)
 
 
