@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +26,9 @@ from openstl_llmdiff.radar.signature import SIGNATURE
 
 COG_OPTIONS = {"driver": "COG", "compress": "zstd", "level": 1, "blocksize": 256, "resampling": "nearest"}
 """Deflate would take as long as the forecast. Cubic resampling, the default, would make negative rain."""
+
+SMALLEST_OVERVIEW = 512
+"""Overviews are halved until no side is longer, which is what validators of the format ask for."""
 
 MISSING_FLAG = 255
 """The no-data value of `unseen`. That of the products is NaN."""
@@ -117,6 +121,7 @@ def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> by
         "nodata": np.nan if bands.dtype.kind == "f" else MISSING_FLAG,
         **_georeference(grid),
     }
+    overviews = max(0, math.ceil(math.log2(max(grid.shape) / SMALLEST_OVERVIEW)))
     # In memory, GDAL can leave no side file, and a full disk is reported as for any other output.
     with rasterio.open("", "w", **profile) as image, rasterio.MemoryFile() as file:
         image.write(bands)
@@ -125,5 +130,7 @@ def _encode(field: xr.DataArray, forecast: Forecast, tags: dict[str, str]) -> by
         image.update_tags(**tags, long_name=field.attrs["long_name"], units=field.attrs["units"])
         # GDAL would otherwise compress the overviews twice.
         with rasterio.Env(COG_TMP_COMPRESSION="NONE"):
-            rasterio.shutil.copy(image, file.name, num_threads=torch.get_num_threads(), **COG_OPTIONS)
+            rasterio.shutil.copy(
+                image, file.name, overview_count=overviews, num_threads=torch.get_num_threads(), **COG_OPTIONS
+            )
         return file.read()

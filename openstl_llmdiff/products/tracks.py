@@ -112,10 +112,12 @@ def _blend_downwind(totals: Tensor, motion: Tensor, shifts: Sequence[tuple[float
     """Blend (M, H, W) in place with what lies so many minutes downwind, for each of `shifts` in turn."""
     missing = totals.sum(0).isnan()[None, None].float()
     present = 1 - missing
+    # PyTorch samples each image of a batch on one thread.
+    batch = math.gcd(len(totals), torch.get_num_threads())
     for minutes, weight in shifts:
         downwind = pixel_coordinates(motion) + motion * minutes
         # Where the rain has gone out of coverage, the pixel's own total stands in for it.
         lost = sample_at(missing, downwind)
-        for members in totals[None].split(MEMBERS_AT_ONCE, dim=1):
-            shifted = sample_at(members.nan_to_num().mul_(present), downwind).addcmul_(members, lost)
-            members.lerp_(shifted, weight)
+        for members in totals.unflatten(0, (batch, -1)).split(MEMBERS_AT_ONCE, dim=1):
+            shifted = sample_at(members.nan_to_num().mul_(present), downwind.expand(batch, -1, -1, -1))
+            members.lerp_(shifted.addcmul_(members, lost), weight)

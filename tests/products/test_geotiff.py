@@ -59,3 +59,9 @@ def test_a_forecast_that_fails_leaves_every_earlier_file(make_forecast, showers,
 def test_a_grid_without_a_projection_is_refused(make_forecast, make_grid, showers, tmp_path):
     with pytest.raises(InputError, match="no projection, which GeoTIFFs need"):
         write_geotiffs(make_forecast(showers, grid=make_grid(np.arange(12.0), np.arange(16.0))), tmp_path)
+
+
+def test_a_large_grid_gets_overviews(make_forecast, tmp_path):
+    write_geotiffs(make_forecast(np.ones((1, 1, 8, 1100))), tmp_path)
+    with rasterio.open(tmp_path / "rain_rate_mean_+010min.tif") as file:
+        assert file.overviews(1) == [2, 4]

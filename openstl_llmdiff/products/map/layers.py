@@ -96,11 +96,10 @@ class Layer:
 
     def add(self, minutes: float, values: NDArray[np.floating]) -> None:
         """Add the frame (H, W) of a lead time."""
-        codes = PALETTES[self.palette].to_bytes(values)
-        while codes.shape != self._stored_shape:
-            codes = _halved(codes)
+        while values.shape != self._stored_shape:
+            values = _halved(values)
         self.minutes.append(minutes)
-        self.frames.append(_compress(codes))
+        self.frames.append(_compress(PALETTES[self.palette].to_bytes(values)))
 
     @property
     def expected_bytes(self) -> float:
@@ -138,11 +137,14 @@ def fit(layers: list[Layer]) -> None:
         max(reducible, key=gain).coarsen()
 
 
-def _halved(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The highest of each 2 x 2 block, so that no small cell disappears."""
-    even = np.pad(codes, [(0, side % 2) for side in codes.shape])
-    rows = np.maximum(even[::2], even[1::2])
-    return np.maximum(rows[:, ::2], rows[:, 1::2])
+def _halved(frame: np.ndarray) -> np.ndarray:
+    """The highest of each 2 x 2 block that is not missing, so that no small cell disappears."""
+    for _ in range(2):
+        even, odd = frame[::2], frame[1::2]
+        highest = even.copy(order="K")
+        np.fmax(even[: len(odd)], odd, out=highest[: len(odd)])
+        frame = highest.T
+    return frame
 
 
 def _compress(codes: NDArray[np.uint8]) -> bytes:
