@@ -27,7 +27,7 @@ def test_any_grid_gets_a_forecast_that_does_not_depend_on_batches(model, size, m
 
 
 def test_tiles_leave_no_seam_in_the_members_or_their_spread(model):
-    model.sampling = replace(model.sampling, steps=1 if model.answers > 1 else 3)
+    model.sampling = replace(model.sampling, steps=1 if model.sampling.sampler == "paired" else 3)
     members = model.forecast(np.full((3, 64, 64), 128), members=12)[..., 4:-4]
     for by_column in members.std(0).mean((0, 1)), np.abs(np.diff(members)).mean((0, 1, 2)):
         assert by_column.max() / by_column.min() < 1.35
