@@ -21,12 +21,13 @@ SESSION = """
 import sys
 
 import llmdiff_kernels
-from openstl_llmdiff.cli import demo, main
+from openstl_llmdiff.cli import main
+from openstl_llmdiff.engine import demo
 from openstl_llmdiff.engine.config import shipped_configs
 
 for place in demo.__file__, llmdiff_kernels.__file__, shipped_configs():
     assert str(place).startswith(sys.prefix), place
-demo._EVENTS = {"train": 2, "val": 1, "test": 1}
+demo.TRAINING_EVENTS = {"train": 2, "val": 1, "test": 1}
 main(["demo"])
 main("test demo/llmdiff.py --steps 1 --out shipped.json".split())
 main("train mine.py --work-dir mine".split())
@@ -114,6 +115,7 @@ def test_the_commands_work_from_the_wheel_with_shipped_and_inherited_configs(fro
     (tmp_path / "mine.py").write_text(USERS_CONFIG)
     call(python, "-I", "-c", SESSION, cwd=tmp_path)
     assert (tmp_path / "work_dirs/demo/forecast.png").read_bytes().startswith(b"\x89PNG")
+    assert "<script" in (tmp_path / "work_dirs/demo/map.html").read_text(encoding="utf-8")
     assert json.loads((tmp_path / "shipped.json").read_text())["samples"] == 1
 
     np.save(tmp_path / "rain.npy", np.random.default_rng(0).gamma(1, 2, (4, 32, 32)))
