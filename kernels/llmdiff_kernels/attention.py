@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from . import attention_op, plain_attention
 from .arguments import autocast, require_dropout
-from .backends import Limits, runs_kernel
+from .backends import MAX_TILE_TOKENS, Limits, runs_kernel
 from .cuboids import Cuboids, grid_of
 
 MAX_HEAD_SIZE = 128
@@ -114,6 +115,8 @@ def packed_cuboid_attention(
     if global_scores is not None and global_scores.shape[-1] == 0:
         global_scores = global_values = None
     fused = runs_kernel(backend, [q, bias, global_scores], _kernel_limits(q, k, bias, global_scores))
+    if fused and backend == "auto" and _needs_forbidden_atomics(q, k, cuboids):
+        fused = False
     attend = attention_op.attend if fused else plain_attention.attend
     return attend(projections, cuboids, bias, global_scores, global_values, dropout)
 
@@ -125,6 +128,13 @@ def _kernel_limits(q: Tensor, k: Tensor, bias: Tensor | None, global_scores: Ten
         "tokens in a sample": (max(math.prod(grid_of(q)), math.prod(grid_of(k))), MAX_TOKENS),
         "elements of bias": (0 if bias is None else bias.numel(), MAX_BIAS_ELEMENTS),
     }
+
+
+def _needs_forbidden_atomics(q: Tensor, k: Tensor, cuboids: Cuboids) -> bool:
+    """Whether deterministic mode would refuse the kernel's backward pass, as a cuboid spans several tiles."""
+    if not (torch.is_grad_enabled() and torch.are_deterministic_algorithms_enabled()):
+        return False
+    return any(math.prod(cuboids.extent(grid_of(x))) > MAX_TILE_TOKENS[q.itemsize] for x in (q, k))
 
 
 def _check_shapes(

@@ -13,6 +13,9 @@ import torch
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MIN_CAPABILITY = 8  # sm_80, the first with bfloat16 products, and the oldest that Triton supports
+# The most tokens in a tile of attention, by the bytes of an element. A float32 product is three TF32
+# products, whose operands would outgrow shared memory at 64.
+MAX_TILE_TOKENS = {2: 64, 4: 32}
 
 Limits = Mapping[str, tuple[int, int]]
 """For each size that a kernel limits: its value in this call, and the largest that the kernel takes."""

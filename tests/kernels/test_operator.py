@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llmdiff_kernels import Cuboids, cuboid_attention, packed_cuboid_attention
+from llmdiff_kernels import Cuboids, attention_op, cuboid_attention, packed_cuboid_attention, plain_attention
 
 from .oracle import Problem, assert_close, exact_results, results
 
@@ -109,6 +109,15 @@ def test_kernel_says_when_it_cannot_be_deterministic(kernel_device):
             results(lambda **x: cuboid_attention(cuboids=problem.cuboids, backend="triton", **x), inputs)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("tokens", "unused"), [(32, plain_attention), (33, attention_op)])
+def test_in_deterministic_mode_auto_leaves_only_large_cuboids_to_pytorch(tokens, unused, gpu, monkeypatch):
+    qkv = torch.zeros(1, 1, 1, tokens, 3, 1, 16, device=gpu, requires_grad=True)
+    monkeypatch.delattr(unused, "attend")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    packed_cuboid_attention([qkv], Cuboids((1, 1, None))).sum().backward()
+    assert qkv.grad.shape == qkv.shape
 
 
 def test_kernel_refuses_a_second_derivative(kernel_device):

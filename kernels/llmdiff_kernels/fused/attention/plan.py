@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import triton
 
+from ...backends import MAX_TILE_TOKENS
 from ...cuboids import Axis, Cuboids, Grid
 from ..dropout import Rate, rate_of
 
 MIN_TILE = 16  # the side of one tensor-core product
-MAX_TILE = 64
 # These two were chosen from the compiler's register counts, and not from timings.
 OPERAND_BYTES_PER_WARP = 2048
 MAX_PREFETCHED_BYTES = 8192
@@ -114,8 +114,7 @@ def make_plan(
 ) -> Plan:
     """The plan of the forward or backward kernel for one layer, whose elements have `itemsize` bytes."""
     query_axes = cuboids.axes(query_grid)
-    # A float32 product is three TF32 products, whose operands would outgrow shared memory at 64 rows.
-    limit = MAX_TILE if itemsize == 2 else MAX_TILE // 2
+    limit = MAX_TILE_TOKENS[itemsize]
     queries = _side(query_axes, limit)
     keys = _side(cuboids.axes(key_grid), limit)
     count = math.prod(axis.cuboids for axis in query_axes)
