@@ -15,7 +15,8 @@ def unusable_gpu() -> str | None:
         The cause and its remedy, without a full stop. None if PyTorch can use a GPU, if there is none,
         or if `CUDA_VISIBLE_DEVICES` hides them all.
     """
-    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if torch.cuda.is_available() or visible in ("", "-1"):
         return None
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
@@ -26,10 +27,14 @@ def unusable_gpu() -> str | None:
         return "The NVIDIA driver was updated since it was loaded, so PyTorch cannot use the GPU: reboot"
     if answer.returncode or not answer.stdout.strip():
         return None
-    gpu, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
+    gpus = answer.stdout.strip().splitlines()
+    gpu, _, driver = gpus[0].rpartition(", ")
     fault = f"This machine has a GPU ({gpu}, driver {driver}), but PyTorch {torch.__version__}"
     if torch.version.cuda is None:
         return f"{fault} is built without CUDA: install a build with it"
+    first_visible = (visible or "").partition(",")[0]
+    if first_visible.isdecimal() and int(first_visible) >= len(gpus):
+        return f"{fault} is given CUDA_VISIBLE_DEVICES={visible}: name a GPU below {len(gpus)}"
     return (
         f"{fault} cannot use it: it needs a driver for CUDA {torch.version.cuda}, "
         "so update the driver or install a PyTorch built for an older CUDA"

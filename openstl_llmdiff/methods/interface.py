@@ -232,4 +232,5 @@ class BaseMethod(nn.Module, ABC):
 
 def _convolutions_use_tf32() -> bool:
     # Reading `allow_tf32` raises an error in a program that has set this newer switch.
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32"
