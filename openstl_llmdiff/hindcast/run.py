@@ -193,7 +193,8 @@ def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
         for first, last in filter(None, record.get("periods") or [record.get("period")]):
             overlaps = (issued <= np.datetime64(last)) & (ended >= np.datetime64(first))
             is_known |= overlaps
-            is_same_place |= overlaps.any() and replay.grid.place in (record.get("place") or "").split("; ")
+            if overlaps.any() and replay.grid.place in (record.get("place") or "").split("; "):
+                is_same_place = True
     if not is_known.any():
         return []
     trained = f"{replay.model.name} was trained on the period of {is_known.sum()} of these {len(cases)} cases"
