@@ -38,6 +38,7 @@ class Frame(NamedTuple):
         in_parts: Whether `stored` also takes a `Part`, and then reads little more than that.
         coding: How to decode them.
         since: When an accumulation began, if the file says so.
+        is_period_assumed: It is an accumulation that states no period, and is taken to last one time step.
     """
 
     time: np.datetime64
@@ -47,6 +48,7 @@ class Frame(NamedTuple):
     in_parts: bool = False
     coding: Coding = Coding()
     since: np.datetime64 | None = None
+    is_period_assumed: bool = False
 
     def read(self, part: Part | None = None) -> NDArray[np.float32]:
         """(H, W), or a `part` of that, in `units`, with NaN where the file declares no coverage."""

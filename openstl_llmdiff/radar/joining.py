@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -54,9 +55,12 @@ def _differenced(frames: list[Frame]) -> list[Frame]:
             runs.setdefault(frame.since, []).append(frame)
         else:
             others.append(frame)
-    step = nominal_step(np.array([frame.time for frame in frames]))
-    has_totals = any(run[0].time != run[-1].time for run in runs.values())
-    if not has_totals or step is None:
+    if all(len({frame.units.minutes for frame in run}) == 1 for run in runs.values()):
+        return frames
+    # A total may be dated by the start or the middle of its period, but what it adds fell at the end.
+    runs = {since: _dated_by_end(since, run) for since, run in runs.items()}
+    step = nominal_step(np.array([frame.time for frame in chain(others, *runs.values())]))
+    if step is None:
         return frames
     for since, run in runs.items():
         # The first total of a run is recent rain only if the run began one step before it.
@@ -66,6 +70,17 @@ def _differenced(frames: list[Frame]) -> list[Frame]:
             if later.time != earlier.time:
                 others.append(_increase(earlier, later))
     return sorted(others, key=lambda frame: frame.time)
+
+
+def _dated_by_end(since: np.datetime64, run: list[Frame]) -> list[Frame]:
+    dated = (frame._replace(time=since + _period(frame)) for frame in run)
+    return sorted(dated, key=lambda frame: frame.time)
+
+
+def _period(frame: Frame) -> np.timedelta64:
+    """The length of an accumulation. Any other frame has none."""
+    minutes = frame.units.minutes if frame.units.quantity == "accumulation" else None
+    return np.timedelta64(round(60 * (minutes or 0)), "s")
 
 
 def _increase(earlier: Frame, later: Frame) -> Frame:
@@ -88,7 +103,9 @@ def _with_periods(frames: list[Frame]) -> list[Frame]:
     times = np.unique(np.array([frame.time for frame in frames]))
     usual = nominal_step(times)
     return [
-        frame._replace(units=replace(frame.units, minutes=_step_at(frame.time, times, usual)))
+        frame._replace(
+            units=replace(frame.units, minutes=_step_at(frame.time, times, usual)), is_period_assumed=True
+        )
         if _lacks_period(frame) and usual is not None
         else frame
         for frame in frames

@@ -19,6 +19,8 @@ LOWEST_MARKER = 95
 SAMPLE_PIXELS = 2**14
 FEWEST_DRY = 0.25
 """Dry pixels are at least this share of a frame, so a rarer marker is taken for no coverage."""
+PICTURE_PIXELS, PICTURE_LEVELS = 50, 4
+"""With fewer wet pixels or distinct rates, two frames can be equal by chance, as under fixed clutter."""
 _FAINTEST, _STRONGEST = 1 / 3600, 150 / 3600
 """1 and 150 mm/h in kg m-2 s-1, between which the peak of a field of rain lies."""
 
@@ -99,6 +101,29 @@ def check_dry_is_not_missing(frames: NDArray[np.float32], coding: Coding, source
             f"{source} has no dry pixels, and its missing ones move with the rain; if they are dry, "
             f"give --undetect={marker:.10g}, or fill them in an array."
         )
+
+
+def check_sums_are_not_totals(frames: NDArray[np.float32], source: str) -> None:
+    """Refuse (T, H, W) sums of one time step each, if they only ever grow.
+
+    That is how sums since one start look when nothing states the start. Rain that moves also lessens.
+    """
+    samples = np.stack([sample_of(frame) for frame in frames])
+    if len(frames) < 3 or not is_picture(samples[0]):
+        return
+    changes = np.diff(samples, axis=0)
+    # The margin allows for rounding in a total.
+    if not (changes < -WET).any() and (changes > WET).any(axis=(1, 2)).all():
+        raise DataError(
+            f"{source} holds sums that only ever grow, as running totals do, and does not state their start; "
+            "give them time bounds, or give the differences between them."
+        )
+
+
+def is_picture(values: NDArray[np.float32]) -> bool:
+    """Whether a frame in mm/h holds so much rain that it is like another by no mere chance."""
+    wet = values[values >= WET]
+    return len(wet) >= PICTURE_PIXELS and len(np.unique(wet)) >= PICTURE_LEVELS
 
 
 def _has_dry_floor(rates: NDArray[np.float32]) -> bool:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.frames import Radar
-from openstl_llmdiff.radar.plausibility import WET, sample_of
+from openstl_llmdiff.radar.plausibility import PICTURE_PIXELS, WET, is_picture, sample_of
 from openstl_llmdiff.radar.times import show
 
 RAIN = 0.5
@@ -14,8 +14,6 @@ WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
 """Rain over this share of the covered area, or over this many km², does not end in one step."""
 CLUTTER_SHARE = 0.002
 """A frame is empty even if specks of this share of the earlier rain's area remain."""
-PICTURE_PIXELS, PICTURE_LEVELS = 50, 4
-"""With fewer wet pixels or distinct rates, two frames can be equal by chance, as under fixed clutter."""
 
 
 def as_warning(fault: str) -> str:
@@ -103,7 +101,7 @@ class Screen:
             self._leave_out(
                 index, f"{self._name(index)} is suddenly empty after widespread rain; check the feed."
             )
-        elif self.radar.dated and _are_equal(before, now) and _is_picture(now):
+        elif self.radar.dated and _are_equal(before, now) and is_picture(now):
             self._leave_out(index, f"{self._name(index)} repeats the picture before it; check the feed.")
 
     def _leave_out(self, index: int, fault: str) -> None:
@@ -121,11 +119,6 @@ def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
     # The samples nearly always differ, which spares a pass over millions of pixels.
     pairs = (sample_of(first), sample_of(second)), (first, second)
     return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
-
-
-def _is_picture(values: NDArray[np.float32]) -> bool:
-    wet = values[values >= WET]
-    return len(wet) >= PICTURE_PIXELS and len(np.unique(wet)) >= PICTURE_LEVELS
 
 
 def _has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:

@@ -196,6 +196,20 @@ def test_the_model_sees_the_same_frames(form, rain, tmp_path):
     assert abs(last.time - rain.time.values[-1]) < MINUTE
 
 
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_totals_may_be_dated_by_the_start_or_the_middle_of_their_period(share, rain):
+    totals = running_totals(rain)
+    start, end = totals.time_bnds.values.T
+    radar = from_xarray(totals.assign_coords(time=totals.time.copy(data=start + share * (end - start))))
+    np.testing.assert_array_equal(radar.times, rain.time)
+    np.testing.assert_allclose([frame.linear() for frame in radar.frames], rain, atol=1e-4)
+
+
+def test_totals_that_state_no_start_do_not_pass_for_ever_heavier_rain(rain):
+    with pytest.raises(InputError, match="only ever grow"):
+        forecast(in_units((rain / 6).cumsum("time", skipna=False), "mm"))
+
+
 def test_the_first_of_totals_that_began_long_ago_is_not_recent_rain(rain):
     radar = from_xarray(running_totals(rain, earlier=20))
     np.testing.assert_array_equal(radar.times, rain.time[1:])
