@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.coding import Coding
@@ -14,10 +15,16 @@ from openstl_llmdiff.radar.times import MINUTE, Times, nominal_step
 
 _RUN = 3
 """This many equal steps in a row show that a feed has changed its step."""
+_SHORTER = 0.75
+"""A step or a period that is under this share of another differs from it by more than jitter."""
+_RANKS = {"rain_rate": 0, "reflectivity": 1, "accumulation": 2, "vil": 3}
+"""Of two products, that with the lower rank is the better. Of two accumulations, the shorter is."""
 
 
 def join(parts: Iterable[Radar], name: str) -> Radar:
     """Sort the frames of `parts` by time, and settle the periods of accumulations.
+
+    Where several products cover the same times, all but the best are left out, and named in `skipped`.
 
     Args:
         parts: Frames on one grid.
@@ -35,7 +42,15 @@ def join(parts: Iterable[Radar], name: str) -> Radar:
     if first is None or not frames:
         raise DataError(f"{name} holds no frames; give other files.")
     frames.sort(key=lambda frame: frame.time)
-    return replace(first, name=name, frames=_with_periods(_differenced(frames)))
+    frames = _with_periods(_differenced(frames))
+    is_surplus = _is_surplus(frames)
+    surplus = {str(frame.units): frame.source for frame in compress(frames, is_surplus)}
+    skipped = tuple(
+        f"The {units}, as in {source}, lies beside a better product for the same times; "
+        "give the files of one product only."
+        for units, source in surplus.items()
+    )
+    return replace(first, name=name, frames=list(compress(frames, ~is_surplus)), skipped=skipped)
 
 
 def other_grid(part: Radar, main: Radar) -> str:
@@ -44,6 +59,22 @@ def other_grid(part: Radar, main: Radar) -> str:
         f"{part.name} ({part.grid}) lies on another grid than {main.name} ({main.grid}); "
         "give the files of one product only."
     )
+
+
+def _is_surplus(frames: list[Frame]) -> NDArray[np.bool_]:
+    """For each frame, whether a better product covers its time. An hour's sum is no picture of the present."""
+    times = np.array([frame.time for frame in frames])
+    periods = np.array([_period(frame) for frame in frames])
+    ranks = np.array([_RANKS[frame.units.quantity] for frame in frames])
+    is_surplus = np.zeros(len(frames), dtype=bool)
+    for period, rank in set(zip(periods, ranks, strict=True)):
+        is_this_product = (periods == period) & (ranks == rank)
+        is_better = (ranks < rank) | ((ranks == rank) & (periods < _SHORTER * period))
+        ends, better_times = times[is_this_product], times[is_better]
+        # Within a minute, two times are the same.
+        first = better_times.searchsorted(ends - max(period - MINUTE, MINUTE), side="right")
+        is_surplus[is_this_product] = better_times.searchsorted(ends + MINUTE) > first
+    return is_surplus
 
 
 def _differenced(frames: list[Frame]) -> list[Frame]:
@@ -121,6 +152,6 @@ def _step_at(time: np.datetime64, times: Times, usual: float) -> float:
     index = int(times.searchsorted(time))
     for start in range(max(0, index - _RUN), min(index + 1, len(times) - _RUN)):
         run = times[start : start + _RUN + 1]
-        if np.diff(run).max() / MINUTE < 0.75 * usual:
+        if np.diff(run).max() / MINUTE < _SHORTER * usual:
             return nominal_step(run) or usual
     return usual

@@ -92,7 +92,8 @@ class Opener:
         name = parts[0].name
         if len(parts) > 1:
             name += f" with {counted(len(parts) - 1, 'more file')}"
-        return replace(join(parts, name), grid=parts[-1].grid, skipped=tuple(skipped))
+        joined = join(parts, name)
+        return replace(joined, grid=parts[-1].grid, skipped=(*skipped, *joined.skipped))
 
     def damaged(self, sound: Sequence[Entry]) -> list[Entry]:
         """The files that failed, but for forecasts and for those that are foreign to the `sound` ones."""

@@ -196,6 +196,26 @@ def test_two_products_side_by_side_are_refused(feed, make_rain, tmp_path):
         observe_files(tmp_path, ANY)
 
 
+@pytest.mark.parametrize("quantity", ["mm/h", "mm"])
+def test_hourly_sums_beside_the_feed_are_left_out_even_if_they_arrive_first(
+    quantity, feed, make_rain, tmp_path
+):
+    rain = make_rain(frames=5)
+    feed((rain[:4] / (6 if quantity == "mm" else 1)).assign_attrs(units=quantity))
+    hourly = rain[[1, 4]].assign_attrs(units="mm", cell_methods="time: sum (interval: 1 hour)")
+    feed(hourly, "r_60_%Y%m%d%H%M.nc")
+    observation = observe_files(tmp_path, ANY)
+    np.testing.assert_allclose(observation.frames, rain[:4], rtol=1e-6)
+    [warning] = observation.warnings
+    assert "per 60 minutes, as in" in warning and "r_60_202007011240.nc" in warning
+
+
+def test_a_rate_is_taken_before_the_reflectivity_beside_it(feed, rain, tmp_path):
+    feed(rain)
+    feed(rain.assign_attrs(units="dBZ"), "dbz_%Y%m%d%H%M.nc")
+    np.testing.assert_allclose(observe_files(tmp_path, THREE).frames, rain, rtol=1e-6)
+
+
 def test_an_issue_time_is_found_by_headers_when_names_are_in_local_time(feed, make_rain, tmp_path):
     for path in feed(make_rain(frames=6)):
         path.rename(path.with_name(path.name.replace("0112", "0114")))
