@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.plausibility import PICTURE_PIXELS, WET, is_picture, sample_of
-from openstl_llmdiff.radar.times import show
+from openstl_llmdiff.radar.times import MINUTE, show
 
 RAIN = 0.5
 """mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
@@ -14,6 +14,10 @@ WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
 """Rain over this share of the covered area, or over this many km², does not end in one step."""
 CLUTTER_SHARE = 0.002
 """A frame is empty even if specks of this share of the earlier rain's area remain."""
+LEAVING_SHARE = 0.6
+"""Rain that leaves at a steady pace, and is gone after one more step, has shrunk to about half or less."""
+FASTEST_KM_PER_MINUTE = 2
+"""120 km/h, which few fronts exceed."""
 
 
 def as_warning(fault: str) -> str:
@@ -97,12 +101,25 @@ class Screen:
 
     def _screen_change(self, previous: int, index: int) -> None:
         before, now = self.values(previous), self.values(index)
-        if _has_vanished(before, now, self.radar.grid.pixel_km):
+        if _has_vanished(before, now, self.radar.grid.pixel_km) and not self._was_leaving(previous, index):
             self._leave_out(
                 index, f"{self._name(index)} is suddenly empty after widespread rain; check the feed."
             )
         elif self.radar.dated and _are_equal(before, now) and is_picture(now):
             self._leave_out(index, f"{self._name(index)} repeats the picture before it; check the feed.")
+
+    def _was_leaving(self, previous: int, index: int) -> bool:
+        """Whether the rain of the frame `previous` was shrinking fast, and all within reach of the edge."""
+        times, remaining = self.radar.times, self.remaining
+        earlier = remaining[times[remaining] < times[previous]]
+        if not len(earlier) or not self._is_readable(earlier[-1]):
+            return False
+        before = self.values(previous)
+        is_rainy = before >= RAIN
+        if is_rainy.sum() > LEAVING_SHARE * np.count_nonzero(self.values(earlier[-1]) >= RAIN):
+            return False
+        reach_km = FASTEST_KM_PER_MINUTE * (times[index] - times[previous]) / MINUTE
+        return bool(_pixels_to_edge(before)[is_rainy].max() * self.radar.grid.pixel_km <= reach_km)
 
     def _leave_out(self, index: int, fault: str) -> None:
         self._is_kept[index] = False
@@ -130,3 +147,11 @@ def _has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_k
     rainy = np.count_nonzero(covered & (before >= RAIN))
     is_widespread = rainy * pixel_km**2 >= WIDESPREAD_KM2 or rainy >= WIDESPREAD_SHARE * covered.sum()
     return bool(rainy >= PICTURE_PIXELS and is_widespread and wet <= CLUTTER_SHARE * rainy)
+
+
+def _pixels_to_edge(values: NDArray[np.float32]) -> np.ndarray:
+    """The distance from each pixel to the nearest that is missing or outside the grid."""
+    import cv2
+
+    covered = np.pad(~np.isnan(values), 1).astype(np.uint8)
+    return cv2.distanceTransform(covered, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)[1:-1, 1:-1]

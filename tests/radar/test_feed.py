@@ -111,6 +111,24 @@ def test_dry_frames_and_a_last_small_shower_are_no_faults(make_rain):
     assert len(observation.frames) == 4 and not observation.warnings
 
 
+@pytest.mark.parametrize("dry_frames", [1, 3, 6, 7])
+def test_a_band_that_drifts_off_the_grid_leaves_dry_weather(dry_frames, feed, make_rain, tmp_path):
+    rain = make_rain(frames=4 + dry_frames, minutes=5, km=1, shape=(32, 32)) + 1
+    for step in range(len(rain)):
+        rain[step, :, : 8 + 6 * step] = 0
+    feed(rain)
+    observation = observe_files(tmp_path, ANY)
+    assert observation.issue_time == rain.time[-1] and not observation.warnings
+
+
+def test_rain_that_shrinks_far_from_the_edge_does_not_vanish_at_once(make_rain):
+    rain = make_rain(frames=3, minutes=5, km=1, shape=(32, 32)) + 1
+    rain[1:] = 0
+    rain[1, 10:22, 10:22] = 5
+    [warning] = observe(from_xarray(rain), ANY).warnings
+    assert "12:10 is suddenly empty" in warning
+
+
 def test_an_array_without_dates_cannot_fall_back_on_an_earlier_frame(rain):
     rain[-1] = 0
     with pytest.raises(InputError, match="frame 3 of the input is suddenly empty"):
