@@ -21,6 +21,8 @@ from openstl_llmdiff.radar.times import MINUTE, from_iso, show, time_in_name
 _JITTER = np.timedelta64(59, "s")
 """A name has whole minutes, and a header may have seconds."""
 _NO_TIME = np.timedelta64(0, "s")
+_FURTHEST_AHEAD = np.timedelta64(1, "D")
+"""No time zone puts a header further ahead of the clock. A later time is a fault of its file."""
 _MOST_FAILURES = 200
 """After this many files in a row that fail, a folder is not searched further back."""
 _FEW_FILES = 16
@@ -77,12 +79,21 @@ def _refuse_stale(observation: Observation, max_age: float) -> None:
         raise DataError(
             f"{observation.sources[-1]} has no date, which --max-age needs; give it with --start."
         )
-    age = (from_iso(datetime.now(UTC)) - observation.issue_time) / MINUTE
+    age = (_now() - observation.issue_time) / MINUTE
+    if age < -max_age:
+        raise DataError(
+            f"The newest frame, of {show(observation.issue_time)} UTC, lies {-age:,.0f} minutes ahead of the "
+            "clock, so --max-age cannot tell its age; check that the files' times are in UTC."
+        )
     if age > max_age:
         raise DataError(
             f"The feed is stale: its newest sound frame, of {show(observation.issue_time)} UTC, is "
             f"{age:,.0f} minutes old, and --max-age is {max_age:g}; check what delivers the files."
         )
+
+
+def _now() -> np.datetime64:
+    return from_iso(datetime.now(UTC))
 
 
 class _Feed:
@@ -93,13 +104,15 @@ class _Feed:
         by_name: Those files, newest first.
         modified: The modification time of each other file.
         by_age: Those files, newest first.
-        end: The newest time found in a header so far, up to the issue time.
+        latest: The issue time, or else the latest time that an observation can have.
+        end: The newest time found in a header so far, up to `latest`.
     """
 
     def __init__(self, inputs: Inputs, reading: Reading, issue_time: np.datetime64 | None) -> None:
         entries = list_entries(inputs)
         self.opener = Opener(entries, reading)
         self.issue_time = issue_time
+        self.latest = _now() + _FURTHEST_AHEAD if issue_time is None else issue_time + _JITTER
         stamps = {entry: time_in_name(entry.name, reading.time_format) for entry in entries}
         self.stamps = {entry: stamp for entry, stamp in stamps.items() if stamp is not None}
         order = np.argsort(np.array(list(self.stamps.values()), dtype="datetime64[s]"), kind="stable")
@@ -122,15 +135,21 @@ class _Feed:
         # Files after the issue time may be on another grid.
         parts = self.opener.parts.items()
         self.opener.parts = {entry: part for entry, part in parts if part.times[0] <= self.end}
+        too_late = [part for _, part in parts if part.times[0] > self.latest and self.issue_time is None]
         self._refuse_if_down()
         since = self.end - np.timedelta64(round(minutes * 60), "s") - _JITTER
-        return self.opener.radar(lambda entry: self._is_recent(entry, since))
+        radar = self.opener.radar(lambda entry: self._is_recent(entry, since))
+        misdated = [
+            f"{part.name} is dated {show(part.times[0])}, in the future; correct its time."
+            for part in too_late
+        ]
+        return replace(radar, skipped=(*radar.skipped, *misdated))
 
     def _open(self, entry: Entry) -> np.ndarray | None:
-        """A file's times up to the issue time, or None if it cannot be used."""
+        """A file's times up to `latest`, or None if it cannot be used."""
         if (part := self.opener.open(entry)) is None:
             return None
-        times = part.times if self.issue_time is None else part.times[part.times <= self.issue_time + _JITTER]
+        times = part.times[part.times <= self.latest]
         if len(times) and (self.end is None or times[-1] > self.end):
             self.end = times[-1]
         return times
@@ -207,7 +226,7 @@ class _Feed:
         in_use = [other for other, part in parts.items() if part.times[-1] >= since]
         if entry in self.modified:
             return self.modified[entry] >= min(map(_modified, in_use))
-        if self.issue_time is not None and self.stamps[entry] > self.issue_time + _JITTER:
+        if self.issue_time is not None and self.stamps[entry] > self.latest:
             return False
         return bool(self.stamps[entry] >= min([since, *(self.stamps.get(other, since) for other in in_use)]))
 

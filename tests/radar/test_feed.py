@@ -279,3 +279,20 @@ def test_max_age_fails_on_a_stale_feed(feed, rain, tmp_path):
         observe_files(tmp_path, ANY, max_age=15)
     with pytest.raises(InputError, match="--max-age is -1"):
         observe_files(tmp_path, ANY, max_age=-1)
+
+
+def test_max_age_fails_on_times_that_are_ahead_of_the_clock(feed, rain, tmp_path):
+    now = np.datetime64(datetime.now(UTC).replace(tzinfo=None), "m")
+    feed(rain.assign_coords(time=rain.time - rain.time[-1] + now + np.timedelta64(9, "h")))
+    assert len(observe_files(tmp_path, ANY).frames) == 3
+    with pytest.raises(InputError, match="ahead of the clock"):
+        observe_files(tmp_path, ANY, max_age=20)
+
+
+def test_a_file_from_the_future_does_not_stop_the_feed(feed, rain, tmp_path):
+    in_future = rain.assign_coords(time=rain.time + np.timedelta64(150 * 365, "D"))
+    paths = feed(in_future)
+    assert observe_files(tmp_path, ANY).issue_time == in_future.time[-1]
+    observation = observe_files([*feed(rain), paths[0]], ANY)
+    [warning] = observation.warnings
+    assert observation.issue_time == at("12:20") and f"{paths[0]} is dated 2170" in warning
