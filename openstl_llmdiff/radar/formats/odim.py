@@ -61,8 +61,9 @@ class _Layer(NamedTuple):
 
 
 def recognises(file: RadarFile, head: bytes) -> bool:
-    """By its first dataset."""
-    return "dataset1" in file.hdf5_names and not file.hdf5_names.isdisjoint({"what", "where"})
+    """By its numbered datasets. A tool that extracts one may keep its number."""
+    has_dataset = any(re.fullmatch(r"dataset\d+", name) for name in file.hdf5_names)
+    return has_dataset and not file.hdf5_names.isdisjoint({"what", "where"})
 
 
 def open_file(file: RadarFile, reading: Reading) -> Radar:
@@ -159,7 +160,7 @@ def _grid(layer: _Layer, reading: Reading, file: RadarFile) -> Grid:
         if f"{name}_lon" in where and f"{name}_lat" in where
     )
     scales = float(where.get("xscale", 0)), float(where.get("yscale", 0))
-    if not where.get("projdef") or len(corners) < 2:
+    if not where.get("projdef") or not corners:
         return plain_grid(layer.shape, reading.pixel_km or (scales[0] * scales[1]) ** 0.5 / 1000, file)
     x_edges, y_edges = _edges(where["projdef"], corners, scales, layer.shape)
     return image_grid(layer.shape, where["projdef"], x_edges, y_edges, reading.pixel_km)
@@ -177,18 +178,20 @@ def _edges(
     names, lon, lat = zip(*corners, strict=True)
     x, y = map(np.array, project(crs, list(lon), list(lat)))
     is_left, is_upper = np.array([[name[1] == "L", name[0] == "U"] for name in names]).T
-    left, right, top, bottom = x[is_left].mean(), x[~is_left].mean(), y[is_upper].mean(), y[~is_upper].mean()
-    if crs.is_geographic and right < left:
-        right += 360
+    if crs.is_geographic and is_left.any():
+        x = np.where(~is_left & (x < x[is_left].min()), x + 360, x)
     # The scales are in metres, but in degrees on a grid in degrees.
     unit = 1000 * (unit_km_of(crs) or 0.001)
-    left, right = _outer_edges(float(left), float(right), scales[0] / unit, shape[1])
-    bottom, top = _outer_edges(float(bottom), float(top), scales[1] / unit, shape[0])
+    left, right = _outer_edges(x[is_left], x[~is_left], scales[0] / unit, shape[1])
+    bottom, top = _outer_edges(y[~is_upper], y[is_upper], scales[1] / unit, shape[0])
     return (left, right), (top, bottom)
 
 
-def _outer_edges(low: float, high: float, pixel: float, count: int) -> tuple[float, float]:
-    """ODIM's corners are the image's outer ones, but some services give the corner pixels' centres."""
+def _outer_edges(lows: np.ndarray, highs: np.ndarray, pixel: float, count: int) -> tuple[float, float]:
+    """Along one axis, from the corners on each side. A side without any follows from the pixel size."""
+    low = float(lows.mean() if len(lows) else highs.mean() - count * pixel)
+    high = float(highs.mean() if len(highs) else low + count * pixel)
+    # ODIM's corners are the image's outer ones, but some services give the corner pixels' centres.
     if pixel > 0 and abs((high - low) / pixel - (count - 1)) < 0.25:
         return low - pixel / 2, high + pixel / 2
     return low, high

@@ -150,3 +150,18 @@ def test_corners_that_are_the_centres_of_pixels_are_known_by_the_scale(groups, w
     np.testing.assert_allclose(
         open_archive(written()).grid.transform, (2000, 0, -1000, 0, -2000, 1000), atol=0.1
     )
+
+
+@pytest.mark.parametrize("kept", [("LL",), ("UL", "UR")])
+def test_corners_on_one_side_and_the_scale_place_the_grid(kept, groups, written):
+    whole = open_archive(written()).grid.transform
+    absent = tuple({"LL", "LR", "UL", "UR"} - set(kept))
+    groups["where"] = {key: value for key, value in groups["where"].items() if not key.startswith(absent)}
+    np.testing.assert_allclose(open_archive(written()).grid.transform, whole, atol=0.1)
+
+
+def test_the_only_dataset_may_have_any_number(written, hundredths, read):
+    path = written()
+    with h5py.File(path, "a") as file:
+        file.move("dataset1", "dataset3")
+    np.testing.assert_allclose(read(path), hundredths, rtol=1e-6)
