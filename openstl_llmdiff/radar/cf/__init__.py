@@ -12,7 +12,7 @@ import numpy as np
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.radar.cf.clock import Clock, find_clock
-from openstl_llmdiff.radar.cf.fields import CODED, choose_field, coding_of, names_of
+from openstl_llmdiff.radar.cf.fields import CODED, choose_field, coding_of, names_of, stated_units
 from openstl_llmdiff.radar.cf.placing import find_grid
 from openstl_llmdiff.radar.frames import Frame, Part, Radar
 from openstl_llmdiff.radar.grid import MAX_PIXELS, check_shape
@@ -85,9 +85,7 @@ def from_groups(
 def _units(name: str, field: xr.Variable, clock: Clock, reading: Reading, label: str) -> Units:
     if CODED in field.attrs:
         return Units(field.attrs[CODED], coded=True)
-    # wradlib and pysteps write "unit".
-    stated = field.attrs.get("units") or field.attrs.get("unit")
-    units = reading.units_of(label, stated, names_of(name, field))
+    units = reading.units_of(label, stated_units(field), names_of(name, field))
     if units.quantity == "accumulation" and clock.lost_bounds and not reading.units:
         # A DataArray leaves its dataset's time bounds behind, and the time step may be another period.
         raise DataError(

@@ -31,6 +31,11 @@ def linked(variable: xr.Variable, attribute: str) -> str:
     return str(variable.attrs.get(attribute) or variable.encoding.get(attribute) or "")
 
 
+def stated_units(field: xr.Variable) -> object:
+    """CF's attribute `units`, or else `unit`, which wradlib and pysteps write."""
+    return field.attrs.get("units") or field.attrs.get("unit")
+
+
 def names_of(name: object, field: xr.Variable) -> str:
     """All the words by which a variable says what it holds."""
     summed = "accumulation" if "sum" in str(field.attrs.get("cell_methods")) else ""
@@ -136,8 +141,7 @@ def _candidates(fields: dict[str, xr.Variable], source: str) -> list[str]:
 
 
 def _has_radar_units(name: str, field: xr.Variable) -> bool:
-    stated = field.attrs.get("units") or field.attrs.get("unit")
-    return parse_units(str(stated), names_of(name, field)) is not None
+    return parse_units(str(stated_units(field)), names_of(name, field)) is not None
 
 
 def _with_inherited(groups: Mapping[str, xr.Dataset], path: PurePosixPath) -> xr.Dataset:
