@@ -62,7 +62,7 @@ def other_grid(part: Radar, main: Radar) -> str:
 
 
 def _is_surplus(frames: list[Frame]) -> NDArray[np.bool_]:
-    """For each frame, whether a better product covers its time. An hour's sum is no picture of the present."""
+    """For each frame, whether a better product covers its time, as a rate does within an hour's sum."""
     times = np.array([frame.time for frame in frames])
     periods = np.array([_period(frame) for frame in frames])
     ranks = np.array([_RANKS[frame.units.quantity] for frame in frames])

@@ -36,10 +36,10 @@ _REFLECTIVITIES = [
     (11, 2),
     (11, 3),
 ]
+_SUM_MINUTES = {(6, 45): 15, (6, 2): 60, (6, 9): 60, (6, 30): 60, (6, 37): 60}
 _UNITS = {
     (6, 1): "mm/h",
-    (6, 45): "mm/15min",
-    **dict.fromkeys([(6, 2), (6, 9), (6, 30), (6, 37)], "mm/60min"),
+    **dict.fromkeys(_SUM_MINUTES, "mm"),
     **dict.fromkeys(_REFLECTIVITIES, "dBZ"),
     (3, 41): "kg/m2",
 }
@@ -85,7 +85,7 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
         reading,
         _grid(sections[_GRID], reading, file),
         partial(_read, file),
-        reading.units_of(file, units),
+        reading.units_of(file, units, minutes=_SUM_MINUTES.get(parameter)),
         _CODINGS.get(units, _RAIN_CODING),
         np.datetime64(datetime(*struct.unpack_from(">HBBBBB", sections[_IDENTIFICATION], 12)), "s"),
     )
