@@ -2,15 +2,16 @@
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from openstl_llmdiff.core.files import claim_output, writing
+from openstl_llmdiff.core.files import claim_output
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.version import __version__
 from openstl_llmdiff.products.colours import BOTTOM, MIN_WIDTH, colour_scale, draw_key
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.request import Quantity
 from openstl_llmdiff.products.stream import Receiver, Snapshot
@@ -24,7 +25,7 @@ FRAME_MS = 500
 
 
 @contextmanager
-def gif_writer(path: Path, forecast: Forecast, quantity: Quantity) -> Iterator[Receiver]:
+def gif_writer(path: Path, drafts: Drafts, forecast: Forecast, quantity: Quantity) -> Iterator[Receiver]:
     """Yield what keeps a small copy of each snapshot of `quantity`, and write the animation at the end."""
     claim_output(path, ".gif", is_forecast)
     scale = Scale(quantity.name, forecast.lead_minutes[0], forecast.grid.pixel_km)
@@ -46,11 +47,14 @@ def gif_writer(path: Path, forecast: Forecast, quantity: Quantity) -> Iterator[R
             frames[snapshot.lead_minutes] = list(zip(titles, map(codes, fields), strict=False))
 
     yield receive
-    _animate(path, frames, scale, forecast)
+    _animate(drafts.writing(path), frames, scale, forecast)
 
 
 def _animate(
-    path: Path, frames: Mapping[float, Sequence[tuple[str, np.ndarray]]], scale: Scale, forecast: Forecast
+    output: AbstractContextManager[Path],
+    frames: Mapping[float, Sequence[tuple[str, np.ndarray]]],
+    scale: Scale,
+    forecast: Forecast,
 ) -> None:
     """Write a picture for each lead time in `frames`, which holds each panel's title and codes (H, W)."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -86,7 +90,7 @@ def _animate(
         canvas.draw()
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
         pictures.append(picture.convert("P", palette=Image.Palette.ADAPTIVE))
-    with writing(path) as draft:
+    with output as draft:
         pictures[0].save(
             draft,
             "GIF",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,12 @@ import rasterio
 import rasterio.shutil
 import torch
 import xarray as xr
+from mmengine.logging import print_log
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.files import refuse_foreign, writing
+from openstl_llmdiff.core.files import refuse_foreign
+from openstl_llmdiff.core.text import counted
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.geography import require_located
 from openstl_llmdiff.products.request import Quantity
@@ -35,31 +39,37 @@ MISSING_FLAG = 255
 
 
 @contextmanager
-def geotiff_writer(folder: Path, forecast: Forecast, quantities: Sequence[Quantity]) -> Iterator[Receiver]:
-    """Yield what writes each snapshot's files. They take their names only when all are complete.
+def geotiff_writer(
+    folder: Path, drafts: Drafts, forecast: Forecast, quantities: Sequence[Quantity]
+) -> Iterator[Receiver]:
+    """Yield what writes each snapshot's files among the `drafts`.
 
     Raises:
         InputError: The grid has no projection that GeoTIFF can hold, or a name is somebody else's file.
     """
-    _check(folder, forecast, quantities)
-    with ExitStack() as drafts:
+    _check(folder, forecast)
+    paths = [folder / name for quantity in quantities for name in _file_names(forecast, quantity)]
+    for path in paths:
+        refuse_foreign(path, _is_ours)
 
-        def receive(snapshot: Snapshot) -> None:
-            fields = dict(snapshot.products)
-            if snapshot.quantity.period is None:
-                flags = np.where(forecast.no_coverage, np.uint8(MISSING_FLAG), snapshot.unseen)
-                fields["unseen"] = xr.DataArray(flags, attrs={"long_name": "unseen air", "units": "1"})
-            for name, field in fields.items():
-                content = _encode(field, forecast, _tags(snapshot, forecast))
-                with ExitStack() as one_file:
-                    path = folder / _file_name(name, snapshot.lead_minutes)
-                    one_file.enter_context(writing(path)).write_bytes(content)
-                    drafts.push(one_file.pop_all())
+    def receive(snapshot: Snapshot) -> None:
+        fields = dict(snapshot.products)
+        if snapshot.quantity.period is None:
+            flags = np.where(forecast.no_coverage, np.uint8(MISSING_FLAG), snapshot.unseen)
+            fields["unseen"] = xr.DataArray(flags, attrs={"long_name": "unseen air", "units": "1"})
+        for name, field in fields.items():
+            content = _encode(field, forecast, _tags(snapshot, forecast))
+            with drafts.writing(folder / _file_name(name, snapshot.lead_minutes)) as draft:
+                draft.write_bytes(content)
 
-        yield receive
+    yield receive
+    # A run with a longer horizon or other products leaves names that would pass for this forecast's.
+    if others := sorted(set(folder.glob("[!.]*_+*min.tif")).difference(paths)):
+        others_text = f"{counted(len(others), 'GeoTIFF')} of another forecast, such as {others[0].name}"
+        print_log(f"{folder} also holds {others_text}.", "current", logging.WARNING)
 
 
-def _check(folder: Path, forecast: Forecast, quantities: Sequence[Quantity]) -> None:
+def _check(folder: Path, forecast: Forecast) -> None:
     require_located(forecast.grid, "GeoTIFFs")
     if forecast.grid.coords["crs"].attrs.get("grid_mapping_name") == "rotated_latitude_longitude":
         raise DataError(
@@ -67,10 +77,13 @@ def _check(folder: Path, forecast: Forecast, quantities: Sequence[Quantity]) -> 
         )
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is a file; name a folder for the GeoTIFFs.")
-    for quantity in quantities:
-        for name in [*quantity.summarise(example_members(forecast, quantity)), "unseen"]:
-            for minutes in quantity.lead_minutes:
-                refuse_foreign(folder / _file_name(name, minutes), _is_ours)
+
+
+def _file_names(forecast: Forecast, quantity: Quantity) -> list[str]:
+    products = list(quantity.summarise(example_members(forecast, quantity)))
+    if quantity.period is None:
+        products.append("unseen")
+    return [_file_name(product, minutes) for product in products for minutes in quantity.lead_minutes]
 
 
 def _is_ours(path: Path) -> bool:

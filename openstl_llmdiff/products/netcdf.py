@@ -21,7 +21,8 @@ import torch
 import xarray as xr
 from isal import isal_zlib
 
-from openstl_llmdiff.core.files import claim_output, writing
+from openstl_llmdiff.core.files import claim_output
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.forecast import Forecast, LeadTime
 from openstl_llmdiff.products.layout import empty_dataset, fields_of
 from openstl_llmdiff.products.request import Quantity
@@ -53,12 +54,13 @@ def round_as_stored(forecast: Forecast) -> Forecast:
 
 @contextmanager
 def netcdf_writer(
-    path: Path, forecast: Forecast, quantities: Sequence[Quantity], with_members: bool
+    path: Path, drafts: Drafts, forecast: Forecast, quantities: Sequence[Quantity], with_members: bool
 ) -> Iterator[Receiver]:
     """Yield what writes each snapshot to a new file. Linear members must be as `round_as_stored` leaves them.
 
     Args:
         path: The file.
+        drafts: Where it waits for the forecast's other files.
         forecast: It is not read here.
         quantities: As `Request.quantities` gives them.
         with_members: Whether the members are written beside their products.
@@ -66,7 +68,7 @@ def netcdf_writer(
     claim_output(path, ".nc", is_forecast)
     dataset = empty_dataset(forecast, quantities, with_members)
     with ExitStack() as stack:
-        draft = stack.enter_context(writing(path))
+        draft = stack.enter_context(drafts.writing(path))
         _lay_out(draft, dataset, packed=quantities[0].name if quantities[0].is_linear else None)
         file = h5py.File(draft, "r+")
         stack.callback(_as_os_error()(file.close))

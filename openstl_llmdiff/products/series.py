@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from openstl_llmdiff.core.files import claim_output, writing
+from openstl_llmdiff.core.files import claim_output
 from openstl_llmdiff.core.text import csv_text
 from openstl_llmdiff.core.units import QUANTITIES
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.ensemble import ensemble_mean, ensemble_quantile, exceedance_probability
 from openstl_llmdiff.products.footprints import Footprints
 from openstl_llmdiff.products.forecast import Forecast
@@ -78,7 +79,7 @@ class Series:
         return [name for name, share in zip(self.footprints.names, covered, strict=True) if share == 0]
 
     @contextmanager
-    def writer(self, path: Path) -> Iterator[Receiver]:
+    def writer(self, path: Path, drafts: Drafts) -> Iterator[Receiver]:
         """Yield `add`, and write the table as CSV at the end."""
         claim_output(path, ".csv", _is_series)
         yield self.add
@@ -86,7 +87,7 @@ class Series:
         table["name"] = table["name"].map(csv_text)
         # CSV has no comments, so what made the forecast stands in further columns.
         made_by = {key: csv_text(text) for key, text in self._forecast.provenance.attributes().items()}
-        with writing(path) as draft:
+        with drafts.writing(path) as draft:
             table.assign(**made_by).to_csv(
                 draft, index=False, float_format="%.6g", date_format="%Y-%m-%dT%H:%M:%SZ"
             )

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.products.animation import gif_writer
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.from_xarray import Ensemble, as_forecast
 from openstl_llmdiff.products.netcdf import netcdf_writer, round_as_stored
@@ -45,7 +46,7 @@ def write_forecast(
 ) -> None:
     """Write a forecast's files as `llmdiff predict` does, holding one lead time in memory at a time.
 
-    A file is replaced only when its successor is complete, and only if it is an earlier one of ours.
+    No file is replaced until all are complete, and then only if it is an earlier one of ours.
 
     Args:
         ensemble: Any members (member, time, y, x) with `units`, a Dataset that holds them, or a `Forecast`.
@@ -73,22 +74,25 @@ def write_forecast(
 
     # A writer's libraries are imported only if its file is wanted.
     at_places = None if places is None else _series_at(forecast, places)
+    drafts = Drafts()
     writers: list[AbstractContextManager[Receiver]] = []
     if at_places is not None:
-        writers.append(nullcontext(at_places.add) if series is None else at_places.writer(_path(series)))
+        table = nullcontext(at_places.add) if series is None else at_places.writer(_path(series), drafts)
+        writers.append(table)
     if gif is not None:
-        writers.append(gif_writer(_path(gif), forecast, quantities[0]))
+        writers.append(gif_writer(_path(gif), drafts, forecast, quantities[0]))
     if map is not None:
         from openstl_llmdiff.products.map.page import map_writer
 
-        writers.append(map_writer(_path(map), forecast, quantities, at_places))
+        writers.append(map_writer(_path(map), drafts, forecast, quantities, at_places))
     if geotiff is not None:
         from openstl_llmdiff.products.geotiff import geotiff_writer
 
-        writers.append(geotiff_writer(_path(geotiff), forecast, quantities))
+        writers.append(geotiff_writer(_path(geotiff), drafts, forecast, quantities))
     if out is not None:
-        writers.append(netcdf_writer(_path(out), forecast, quantities, request.members))
-    _run(forecast, quantities, writers)
+        writers.append(netcdf_writer(_path(out), drafts, forecast, quantities, request.members))
+    with drafts:
+        _run(forecast, quantities, writers)
     if at_places is not None:
         _name_uncovered(at_places)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import rasterio
 import rasterio.warp
+import shapely
 import xarray as xr
 
 from openstl_llmdiff import InputError
@@ -65,3 +66,30 @@ def test_a_large_grid_gets_overviews(make_forecast, tmp_path):
     write_geotiffs(make_forecast(np.ones((1, 1, 8, 1100))), tmp_path)
     with rasterio.open(tmp_path / "rain_rate_mean_+010min.tif") as file:
         assert file.overviews(1) == [2, 4]
+
+
+def test_a_disk_that_fills_at_the_last_file_leaves_the_whole_earlier_set(
+    make_forecast, showers, tmp_path, monkeypatch
+):
+    def fill_the_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    files = {"out": tmp_path / "f.nc", "geotiff": tmp_path, "series": tmp_path / "s.csv"}
+    places = {"A": shapely.Point(25.2, 61.3)}
+    write_forecast(make_forecast(showers[:, :1]), **files, places=places)
+    earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr("pandas.DataFrame.to_csv", fill_the_disk)
+    with pytest.raises(InputError, match=r"s\.csv cannot be written"):
+        write_forecast(make_forecast(2 * showers[:, :2]), **files, places=places)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
+
+
+def test_the_files_that_a_longer_forecast_left_stay_and_are_named(
+    make_forecast, showers, tmp_path, monkeypatch
+):
+    lines = []
+    monkeypatch.setattr("openstl_llmdiff.products.geotiff.print_log", lambda line, *_: lines.append(line))
+    for leads in 2, 1:
+        write_geotiffs(make_forecast(showers[:, :leads]), tmp_path)
+    (line,) = lines
+    assert "3 GeoTIFFs of another forecast" in line and len(list(tmp_path.iterdir())) == 6

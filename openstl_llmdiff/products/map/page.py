@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from openstl_llmdiff.core.files import claim_output, writing
+from openstl_llmdiff.core.files import claim_output
 from openstl_llmdiff.core.units import QUANTITIES
+from openstl_llmdiff.products.drafts import Drafts
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.products.geography import Locator, is_located
 from openstl_llmdiff.products.map.coasts import coasts, svg_path
@@ -44,12 +45,13 @@ _MARK = f'<meta name="generator" content="{SIGNATURE}">'
 
 @contextmanager
 def map_writer(
-    path: Path, forecast: Forecast, quantities: Sequence[Quantity], series: Series | None
+    path: Path, drafts: Drafts, forecast: Forecast, quantities: Sequence[Quantity], series: Series | None
 ) -> Iterator[Receiver]:
     """Yield what adds each snapshot to the map's layers, and write the page at the end.
 
     Args:
         path: The .html file.
+        drafts: Where it waits for the forecast's other files.
         forecast: It is not read here.
         quantities: As `Request.quantities` gives them.
         series: The user's places, which somebody else gives the snapshots to.
@@ -90,7 +92,7 @@ def map_writer(
         "geography": _geography(forecast.grid) if is_located(forecast.grid) else None,
         "places": [] if series is None else _places(series),
     }
-    with writing(path) as draft:
+    with drafts.writing(path) as draft:
         draft.write_text(_page(data), encoding="utf-8", newline="\n")
 
 
