@@ -40,6 +40,7 @@ class Footprints:
 
     Attributes:
         outlines: Each place's geometry in columns and rows.
+        seemingly_swapped: The names of those off the grid that latitude and longitude would put on it.
 
     Raises:
         DataError: The grid has no projection.
@@ -53,6 +54,8 @@ class Footprints:
         pixels, shares = zip(*(_footprint(outline, locator) for outline in self.outlines), strict=True)
         self._pixels, self._shares = np.concatenate(pixels), np.concatenate(shares)
         self._place = np.repeat(np.arange(len(places)), [len(each) for each in pixels])
+        off_grid = (name for name, each in zip(places, pixels, strict=True) if not len(each))
+        self.seemingly_swapped = [name for name in off_grid if _is_on_grid_if_swapped(places[name], locator)]
 
     def read(self, members: NDArray[np.floating], unseen: NDArray[np.bool_]) -> PlaceValues:
         """The places' values of members (M, H, W), in which NaN is no coverage, and of a flag (H, W)."""
@@ -67,6 +70,12 @@ class Footprints:
                 return np.bincount(place, shares * field.take(pixels), len(self.names)) / covered
 
         return PlaceValues(np.array([mean(member) for member in members], np.float32), covered, mean(unseen))
+
+
+def _is_on_grid_if_swapped(place: shapely.Geometry, locator: Locator) -> bool:
+    lat, lon = shapely.get_coordinates(place)[0]
+    pixels, _ = _footprint(locator.project(shapely.Point(lon, lat)), locator)
+    return len(pixels) > 0
 
 
 def _footprint(outline: shapely.Geometry, locator: Locator) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

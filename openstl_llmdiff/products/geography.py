@@ -46,13 +46,6 @@ class Locator:
         self._in_degrees = grid.crs.is_geographic
         self._projection = pyproj.Transformer.from_crs("EPSG:4326", grid.crs, always_xy=True)
 
-    def to_pixels(self, points: ArrayLike) -> NDArray[np.float64]:
-        """(N, 2) longitude, latitude -> (N, 2) column, row. Not finite where the projection ends."""
-        x, y = self._projection.transform(*np.array(points, dtype=float).T)
-        if self._in_degrees:
-            x = _near_longitude(x, self._west + self._across * self.shape[1] / 2)
-        return np.stack([(x - self._west) / self._across, (y - self._north) / self._down], axis=-1)
-
     def to_degrees(self, columns: ArrayLike, rows: ArrayLike) -> tuple[NDArray, NDArray]:
         """The longitudes and latitudes of columns and rows, which are broadcast against each other."""
         columns, rows = np.broadcast_arrays(columns, rows)
@@ -71,11 +64,23 @@ class Locator:
 
     def project(self, geometry: shapely.Geometry) -> shapely.Geometry:
         """A geometry in degrees -> the same in pixels, or an empty one if the projection cannot hold it."""
-        projected = shapely.transform(shapely.segmentize(geometry, LONGEST_EDGE), self._finite_pixels)
+        detailed = shapely.segmentize(geometry, LONGEST_EDGE)
+        if detailed.geom_type == "MultiPolygon":
+            projected = shapely.MultiPolygon([shapely.transform(p, self._pixels) for p in detailed.geoms])
+        else:
+            projected = shapely.transform(detailed, self._pixels)
         return shapely.Point() if (np.abs(projected.bounds) >= _FAR).any() else projected
 
-    def _finite_pixels(self, points: NDArray) -> NDArray:
-        return np.nan_to_num(self.to_pixels(points), nan=_FAR, posinf=_FAR, neginf=_FAR)
+    def _pixels(self, points: NDArray) -> NDArray:
+        """The longitudes and latitudes (N, 2) along one outline -> its columns and rows."""
+        x, y = self._projection.transform(*points.T)
+        if self._in_degrees and len(points):
+            # It moves as a whole: cut on the far side of the Earth, it would stretch across the grid.
+            x = np.unwrap(x, period=360)
+            middle = (x.min() + x.max()) / 2
+            x += _near_longitude(middle, self._west + self._across * self.shape[1] / 2) - middle
+        pixels = np.stack([(x - self._west) / self._across, (y - self._north) / self._down], axis=-1)
+        return np.nan_to_num(pixels, nan=_FAR, posinf=_FAR, neginf=_FAR)
 
 
 def _near_longitude(longitude: NDArray, centre: float) -> NDArray:

@@ -6,10 +6,11 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import shapely
 from shapely.geometry import shape
 
@@ -47,20 +48,31 @@ def read_places(path: str | Path) -> Places:
     )
     if read is None:
         raise DataError(f"{path} is not a .csv or .geojson file; give the places as one of those.")
+    return _checked(read(_text(path), path), path)
+
+
+def as_places(places: str | Path | Mapping[Any, Any]) -> Places:
+    """The places of a file, or shapely geometries by name after the checks that a file's get."""
+    if isinstance(places, str | Path):
+        return read_places(places)
+    given = ((f"The place {name!r}", str(name), geometry) for name, geometry in places.items())
+    return _checked(given, "The mapping of places")
+
+
+def _checked(given: Iterable[tuple[str, str, Any]], source: object) -> Places:
+    """Places from what messages call each, its name, and its GeoJSON or shapely geometry."""
     places: Places = {}
-    for where, name, geometry in read(_text(path), path):
+    for where, name, description in given:
+        geometry = _point_or_area(description, where)
         name = one_line(name)
-        west, south, east, north = geometry.bounds
         if not name or name in places:
             fault = f"repeats the name {name!r}" if name else "has no name"
             raise DataError(f"{where} {fault}; give each place a name of its own.")
-        if not (-360 <= west <= east <= 360 and -90 <= south <= north <= 90):
-            raise DataError(f"{where} lies at {west:g}, {south:g}; give longitude and latitude in degrees.")
         if len(places) == MOST_PLACES:
-            raise DataError(f"{path} has more than {MOST_PLACES:,} places; split it.")
+            raise DataError(f"{source} has more than {MOST_PLACES:,} places; split it.")
         places[name] = geometry
     if not places:
-        raise DataError(f"{path} holds no place; give at least one.")
+        raise DataError(f"{source} holds no place; give at least one.")
     return places
 
 
@@ -126,7 +138,7 @@ def _degrees(cell: str, where: str) -> float:
     return float(match[1].replace(",", "."))
 
 
-def _geojson_places(text: str, path: Path) -> Iterator[tuple[str, str, shapely.Geometry]]:
+def _geojson_places(text: str, path: Path) -> Iterator[tuple[str, str, Any]]:
     """Where in the file each place stands, its name and its geometry."""
     try:
         document = json.loads(text)
@@ -137,20 +149,39 @@ def _geojson_places(text: str, path: Path) -> Iterator[tuple[str, str, shapely.G
         where = f"Feature {number} of {path}"
         try:
             properties = {key.lower(): value for key, value in (feature.get("properties") or {}).items()}
-            geometry = _point_or_area(feature["geometry"])
-        except (ValueError, LookupError, TypeError, AttributeError, shapely.errors.ShapelyError) as error:
-            raise DataError(f"{where} is not one point or an area; give a Point or a Polygon.") from error
+        except AttributeError as error:
+            raise DataError(f"{where} is not a GeoJSON feature; give one with a name.") from error
         name = properties.get("name")
-        yield where, "" if name is None else str(name), geometry
+        yield where, "" if name is None else str(name), feature.get("geometry")
 
 
-def _point_or_area(description: Any) -> shapely.Geometry:
-    geometry = shapely.force_2d(shape(description))
-    if geometry.geom_type in ("Point", "MultiPoint"):
-        (position,) = shapely.get_coordinates(geometry)
-        return shapely.Point(position)
+def _point_or_area(description: Any, where: str) -> shapely.Geometry:
+    refusal = DataError(f"{where} is not one point or an area; give a Point or a Polygon.")
+    try:
+        geometry = description if isinstance(description, shapely.Geometry) else shape(description)
+    except (ValueError, LookupError, TypeError, AttributeError, shapely.errors.ShapelyError) as error:
+        raise refusal from error
+    positions = shapely.get_coordinates(geometry)
+    is_possible = (np.abs(positions) <= (360, 90)).all(axis=1)
+    if not is_possible.all():
+        lon, lat = positions[is_possible.argmin()]
+        raise DataError(f"{where} lies at {lon:g}, {lat:g}; give longitude, then latitude, in degrees.")
+    if len(positions) == 1:
+        return shapely.Point(positions[0])
+    parts = shapely.get_parts(shapely.get_parts(geometry))  # a collection may hold multi-polygons
+    polygons = shapely.MultiPolygon([_over_date_line(part) for part in parts if part.geom_type == "Polygon"])
     # Borders that are drawn by hand often cross themselves.
-    area = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
+    area = shapely.make_valid(polygons, method="structure", keep_collapsed=False)
     if not area.area > 0:
-        raise ValueError("no area")
+        raise refusal
     return area
+
+
+def _over_date_line(polygon: shapely.Polygon) -> shapely.Polygon:
+    """Without heights, and running on past 180 degrees if a border steps from 179 to -179."""
+    steps = np.abs(np.diff(shapely.get_coordinates(polygon.exterior)[:, 0]))
+    # A step of a whole turn is the edge of a band around the Earth.
+    turn = 360 if ((steps > 180) & (steps < 360)).any() else 0
+    return shapely.transform(
+        polygon, lambda points: np.where(points[:, :1] < 0, np.add(points, (turn, 0)), points)
+    )

@@ -145,10 +145,10 @@ def _path(file: File) -> Path:
 
 
 def _series_at(forecast: Forecast, places: File | Places) -> Series:
-    from openstl_llmdiff.products.places import read_places
+    from openstl_llmdiff.products.places import as_places
     from openstl_llmdiff.products.series import Series
 
-    return Series(forecast, read_places(places) if isinstance(places, str | Path) else places)
+    return Series(forecast, as_places(places))
 
 
 def _run(
@@ -177,4 +177,7 @@ def _name_uncovered(series: Series) -> None:
         listed = ", ".join(names[:MOST_NAMES_LOGGED])
         if len(names) > MOST_NAMES_LOGGED:
             listed += f" and {len(names) - MOST_NAMES_LOGGED} more"
-        print_log(f"Outside radar coverage, and so without values: {listed}.", "current", logging.WARNING)
+        warning = f"Outside radar coverage, and so without values: {listed}."
+        if swapped := series.footprints.seemingly_swapped:
+            warning += f" {swapped[0]} would lie on the grid with its longitude and latitude swapped."
+        print_log(warning, "current", logging.WARNING)

@@ -103,3 +103,36 @@ def test_places_need_a_projection_and_a_use(make_forecast, make_grid, showers, t
         write_forecast(make_forecast(showers), tmp_path / "f.nc", places=places)
     with pytest.raises(InputError, match="add --places"):
         write_forecast(make_forecast(showers), series=tmp_path / "s.csv")
+
+
+def test_an_area_may_cross_the_date_line_and_one_on_the_far_side_is_not_covered(make_forecast, make_grid):
+    rates = np.zeros((1, 1, 4, 4))
+    rates[..., 2:] = 8  # east of the date line
+    grid = make_grid([1.5, 0.5, -0.5, -1.5], [178.5, 179.5, 180.5, 181.5], "degrees")
+    places = {
+        "Whole": shapely.Polygon([(179.5, -1), (-178.5, -1), (-178.5, 1), (179.5, 1)]),
+        "Cut": shapely.MultiPolygon([shapely.box(179.5, -1, 180, 1), shapely.box(-180, -1, -178.5, 1)]),
+        "Far": shapely.box(-1, -1, 1, 1),
+    }
+    table = place_series(make_forecast(rates, grid=grid), places)
+    np.testing.assert_allclose(table[["mean", "covered"]], [[6, 1], [6, 1], [np.nan, 0]], rtol=1e-5)
+
+
+def test_swapped_longitude_and_latitude_are_named_as_the_cause(make_forecast, showers, monkeypatch):
+    lines = []
+    monkeypatch.setattr("openstl_llmdiff.products.writing.print_log", lambda line, *_: lines.append(line))
+    place_series(make_forecast(showers[:, :1]), {"Far": shapely.Point(5, 5), 7: shapely.Point(61.28, 25.28)})
+    assert lines[0].endswith("Far, 7. 7 would lie on the grid with its longitude and latitude swapped.")
+
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [
+        ({}, "holds no place"),
+        ({"River": shapely.LineString([(25.2, 61.3), (25.3, 61.3)])}, "'River' is not one point or an area"),
+        ({"In metres": shapely.box(401_000, 6_790_000, 402_000, 6_791_000)}, "in degrees"),
+    ],
+)
+def test_geometries_from_python_are_checked_as_a_files_are(places, message, make_forecast, showers):
+    with pytest.raises(InputError, match=message):
+        place_series(make_forecast(showers), places)
