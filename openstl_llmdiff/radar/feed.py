@@ -13,9 +13,10 @@ from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.listing import Entry, Inputs, list_entries
-from openstl_llmdiff.radar.observation import LONGEST_SETBACK, Observation, observe
+from openstl_llmdiff.radar.observation import Observation, observe
 from openstl_llmdiff.radar.opening import Opener
 from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.screening import LONGEST_SETBACK, has_vanished
 from openstl_llmdiff.radar.times import MINUTE, from_iso, show, time_in_name
 
 _JITTER = np.timedelta64(59, "s")
@@ -62,7 +63,7 @@ def observe_files(
     with suppress(DataError):
         observation = observe(radar, needs, issue_time)
     # If the feed has stumbled, the frames that the method needs may lie further back.
-    if observation is None:
+    if observation is None or _is_in_doubt(observation, radar):
         observation = observe(feed.recent(needs.history, LONGEST_SETBACK), needs, issue_time)
     elif observation.ages[0] + observation.minutes <= needs.history:
         with suppress(DataError):
@@ -72,6 +73,14 @@ def observe_files(
     if max_age is not None:
         _refuse_stale(observation, max_age)
     return observation
+
+
+def _is_in_doubt(observation: Observation, radar: Radar) -> bool:
+    """Whether only earlier files can show the period of uneven sums, or why the first frame is empty."""
+    steps = -np.diff(observation.ages)
+    if radar.frames[-1].is_period_assumed and (steps > 1.5 * steps.min(initial=np.inf)).any():
+        return True
+    return has_vanished(observation.frames[-1], observation.frames[0], observation.grid.pixel_km)
 
 
 def _refuse_stale(observation: Observation, max_age: float) -> None:
@@ -135,13 +144,12 @@ class _Feed:
         # Files after the issue time may be on another grid.
         parts = self.opener.parts.items()
         self.opener.parts = {entry: part for entry, part in parts if part.times[0] <= self.end}
-        too_late = [part for _, part in parts if part.times[0] > self.latest and self.issue_time is None]
+        ahead = [part for _, part in parts if part.times[0] > self.latest and self.issue_time is None]
         self._refuse_if_down()
         since = self.end - np.timedelta64(round(minutes * 60), "s") - _JITTER
         radar = self.opener.radar(lambda entry: self._is_recent(entry, since))
         misdated = [
-            f"{part.name} is dated {show(part.times[0])}, in the future; correct its time."
-            for part in too_late
+            f"{part.name} is dated {show(part.times[0])}, in the future; correct its time." for part in ahead
         ]
         return replace(radar, skipped=(*radar.skipped, *misdated))
 
@@ -215,7 +223,7 @@ class _Feed:
         length = parts[newest].times[-1] - parts[newest].times[0]
         too_late = self.stamps[newest] + length + LONGEST_SETBACK * MINUTE
         for entry in self.opener.damaged([newest]):
-            if entry.family == newest.family and self.stamps.get(entry, too_late) > too_late:
+            if entry.family == newest.family and too_late < self.stamps.get(entry, too_late) <= self.latest:
                 raise self.opener.failures[entry]
 
     def _is_recent(self, entry: Entry, since: np.datetime64) -> bool:

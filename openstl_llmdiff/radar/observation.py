@@ -16,12 +16,10 @@ from openstl_llmdiff.radar.plausibility import (
     check_sums_are_not_totals,
 )
 from openstl_llmdiff.radar.reading import option
-from openstl_llmdiff.radar.screening import Screen, as_warning
+from openstl_llmdiff.radar.screening import LONGEST_SETBACK, Screen, as_warning
 from openstl_llmdiff.radar.selection import absent_times, select
 from openstl_llmdiff.radar.times import MINUTE, Times, after, show
 
-LONGEST_SETBACK = 60
-"""Minutes by which faulty frames may move the issue time back. After that the feed counts as down."""
 PROJECTION_SLACK = 1.2
 """A nominal pixel size is this much larger or smaller on the ground at most, in the usual projections."""
 

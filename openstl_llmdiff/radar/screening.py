@@ -8,6 +8,8 @@ from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.plausibility import PICTURE_PIXELS, WET, is_picture, sample_of
 from openstl_llmdiff.radar.times import MINUTE, show
 
+LONGEST_SETBACK = 60
+"""Minutes by which faulty frames may move the issue time back. After that the feed counts as down."""
 RAIN = 0.5
 """mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
 WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
@@ -59,13 +61,13 @@ class Screen:
 
     def passes(self, chosen: NDArray[np.intp]) -> bool:
         """Whether the `chosen` frames, oldest first, are all sound. Those that are not are left out."""
-        previous = None
-        for index in chosen:
-            self._screen_time(index)
-            if self._is_kept[index] and previous is not None:
-                self._screen_change(previous, index)
-            if self._is_kept[index]:
-                previous = index
+        self._screen_in_order(chosen)
+        if self._is_kept[chosen].all() and self._starts_empty(chosen):
+            # Only the frames before can tell an outage from the dry weather before a shower.
+            times, remaining = self.radar.times, self.remaining
+            ages = (times[chosen[0]] - times[remaining]) / MINUTE
+            earlier = remaining[(ages > 0) & (ages <= LONGEST_SETBACK)]
+            self._screen_in_order(np.concatenate([earlier, chosen]))
         return bool(self._is_kept[chosen].all())
 
     def drop_repeated_times(self) -> None:
@@ -74,6 +76,18 @@ class Screen:
         for index in np.flatnonzero(times[1:] == times[:-1]).tolist():
             self._screen_time(index)
             self._values.clear()
+
+    def _starts_empty(self, chosen: NDArray[np.intp]) -> bool:
+        return has_vanished(self.values(chosen[-1]), self.values(chosen[0]), self.radar.grid.pixel_km)
+
+    def _screen_in_order(self, indices: NDArray[np.intp]) -> None:
+        previous = None
+        for index in indices:
+            self._screen_time(index)
+            if self._is_kept[index] and previous is not None:
+                self._screen_change(previous, index)
+            if self._is_kept[index]:
+                previous = index
 
     def _screen_time(self, index: int) -> None:
         """Keep at most one readable frame for the time of this one."""
@@ -101,7 +115,7 @@ class Screen:
 
     def _screen_change(self, previous: int, index: int) -> None:
         before, now = self.values(previous), self.values(index)
-        if _has_vanished(before, now, self.radar.grid.pixel_km) and not self._was_leaving(previous, index):
+        if has_vanished(before, now, self.radar.grid.pixel_km) and not self._was_leaving(previous, index):
             self._leave_out(
                 index, f"{self._name(index)} is suddenly empty after widespread rain; check the feed."
             )
@@ -138,7 +152,8 @@ def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
     return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
 
 
-def _has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:
+def has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:
+    """Whether the frame `now` is empty where `before` has widespread rain. Both are (H, W) in mm/h."""
     wet = np.count_nonzero(now >= WET)
     if wet > CLUTTER_SHARE * now.size:
         return False

@@ -121,6 +121,25 @@ def test_a_band_that_drifts_off_the_grid_leaves_dry_weather(dry_frames, feed, ma
     assert observation.issue_time == rain.time[-1] and not observation.warnings
 
 
+def test_an_empty_oldest_frame_is_an_outage_only_if_rain_came_before_it(feed, make_rain, tmp_path):
+    rain = make_rain(frames=6)
+    rain[2] = 0
+    feed(rain)
+    observation = observe_files(tmp_path, ANY)
+    [warning] = observation.warnings
+    assert list(observation.ages) == [20, 10, 0] and "12:20 is suddenly empty" in warning
+    rain[:2] = 0
+    feed(rain)
+    observation = observe_files(tmp_path, ANY)
+    assert list(observation.ages) == [30, 20, 10, 0] and not observation.warnings
+
+
+def test_gaps_in_the_last_half_hour_do_not_lengthen_the_period_of_sums(feed, make_rain, tmp_path):
+    rain = make_rain(frames=16, minutes=5).drop_isel(time=[9, 11, 13])
+    feed((rain / 12).assign_attrs(units="mm"))
+    np.testing.assert_allclose(observe_files(tmp_path, ANY).frames, rain[-4:], rtol=1e-6)
+
+
 def test_rain_that_shrinks_far_from_the_edge_does_not_vanish_at_once(make_rain):
     rain = make_rain(frames=3, minutes=5, km=1, shape=(32, 32)) + 1
     rain[1:] = 0
@@ -296,3 +315,5 @@ def test_a_file_from_the_future_does_not_stop_the_feed(feed, rain, tmp_path):
     observation = observe_files([*feed(rain), paths[0]], ANY)
     [warning] = observation.warnings
     assert observation.issue_time == at("12:20") and f"{paths[0]} is dated 2170" in warning
+    paths[0].write_bytes(b"")
+    assert observe_files([*feed(rain), paths[0]], ANY).issue_time == at("12:20")
