@@ -99,6 +99,7 @@ class Radar:
         frames: In order of time.
         dated: If false, only the differences between the times mean anything.
         skipped: For each file that was left out, the sentence that says why.
+        is_forecast: The frames are the lead times of another program's forecast.
     """
 
     name: str
@@ -106,6 +107,7 @@ class Radar:
     frames: list[Frame]
     dated: bool = True
     skipped: tuple[str, ...] = ()
+    is_forecast: bool = False
 
     @cached_property
     def times(self) -> Times:

@@ -64,6 +64,8 @@ class Opener:
         if entry not in self.parts and entry not in self.failures:
             try:
                 part = open_file(Path(entry.path), self.reading)
+                if part.is_forecast and not entry.is_named and len(self.entries) > 1:
+                    raise NotObservedError(f"{part.name} is a forecast; name it, or observed radar.")
                 self.parts[entry] = replace(part, frames=sorted(part.frames, key=lambda frame: frame.time))
             except DataError as error:
                 if entry.is_named and isinstance(error, OwnForecastError):

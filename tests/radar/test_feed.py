@@ -247,6 +247,15 @@ def test_hourly_sums_beside_the_feed_are_left_out_even_if_they_arrive_first(
     assert "per 60 minutes, as in" in warning and "r_60_202007011240.nc" in warning
 
 
+def test_another_programs_forecast_is_passed_over_unless_it_is_named(feed, make_rain, tmp_path):
+    rain = make_rain(frames=6)
+    feed(rain[:3])
+    issued = (), rain.time.values[2], {"standard_name": "forecast_reference_time"}
+    rain[3:].assign_coords(reference=issued).to_netcdf(tmp_path / "steps.nc")
+    assert observe_files(tmp_path, ANY).issue_time == at("12:20")
+    assert observe_files(tmp_path / "steps.nc", ANY).issue_time == at("12:50")
+
+
 def test_a_rate_is_taken_before_the_reflectivity_beside_it(feed, rain, tmp_path):
     feed(rain)
     feed(rain.assign_attrs(units="dBZ"), "dbz_%Y%m%d%H%M.nc")

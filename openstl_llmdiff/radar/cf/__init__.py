@@ -79,7 +79,8 @@ def from_groups(
         stored = partial(read, levels if clock.dim is None else {**levels, clock.dim: index})
         frame_units, since = clock.with_period(units, index)
         frames.append(Frame(time, stored, frame_units, source, in_parts, coding, since))
-    return Radar(source, grid, frames)
+    # cfgrib gives the start of running totals as a reference time too.
+    return Radar(source, grid, frames, is_forecast=clock.is_forecast and units.quantity != "accumulation")
 
 
 def _units(name: str, field: xr.Variable, clock: Clock, reading: Reading, label: str) -> Units:

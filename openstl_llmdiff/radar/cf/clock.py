@@ -40,6 +40,7 @@ class Clock:
         bounds: (frames, 2) the start and the end of each frame's period, if they are stated.
         minutes: The period of all frames, if only that is stated.
         lost_bounds: The name of a variable of bounds that is referred to, but absent.
+        is_forecast: Several of the times lie after one reference time, as the lead times of a forecast do.
     """
 
     dim: Hashable | None
@@ -47,6 +48,7 @@ class Clock:
     bounds: Times | None = None
     minutes: float | None = None
     lost_bounds: str = ""
+    is_forecast: bool = False
 
     def with_period(self, units: Units, index: int) -> tuple[Units, np.datetime64 | None]:
         """The units of one frame with the period of an accumulation, and when that began."""
@@ -92,9 +94,13 @@ def find_clock(dataset: xr.Dataset, field: xr.Variable, stamp: np.datetime64 | N
     if bounds is None:
         bounds = _bounds_from_start(clocks, times, field)
     is_lost = bounds is None and bounds_name not in dataset.variables
-    return Clock(
-        variable.dims[0] if variable.ndim else None, times, bounds, minutes, bounds_name if is_lost else ""
+    is_forecast = any(
+        other.attrs.get("standard_name") == "forecast_reference_time" and (times > issued).sum() > 1
+        for other, issued in clocks.values()
+        if other.size == 1
     )
+    dim = variable.dims[0] if variable.ndim else None
+    return Clock(dim, times, bounds, minutes, bounds_name if is_lost else "", is_forecast)
 
 
 def _joined_characters(variable: xr.Variable) -> xr.Variable:
