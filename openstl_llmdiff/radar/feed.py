@@ -77,7 +77,7 @@ def observe_files(
 
 def _is_in_doubt(observation: Observation, radar: Radar) -> bool:
     """Whether only earlier files can show the period of uneven sums, or why the first frame is empty."""
-    steps = -np.diff(observation.ages)
+    steps = np.diff(np.unique(radar.times)) / MINUTE
     if radar.frames[-1].is_period_assumed and (steps > 1.5 * steps.min(initial=np.inf)).any():
         return True
     return has_vanished(observation.frames[-1], observation.frames[0], observation.grid.pixel_km)

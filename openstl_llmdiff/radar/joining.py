@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.radar.coding import Coding
 from openstl_llmdiff.radar.frames import Frame, Part, Radar
-from openstl_llmdiff.radar.times import MINUTE, Times, nominal_step
+from openstl_llmdiff.radar.times import JITTER, MINUTE, Times, nominal_step
 
 _RUN = 3
 """This many equal steps in a row show that a feed has changed its step."""
@@ -132,7 +132,7 @@ def _with_periods(frames: list[Frame]) -> list[Frame]:
     if not any(map(_lacks_period, frames)):
         return frames
     times = np.unique(np.array([frame.time for frame in frames]))
-    usual = nominal_step(times)
+    usual = _step_without_gaps(times)
     return [
         frame._replace(
             units=replace(frame.units, minutes=_step_at(frame.time, times, usual)), is_period_assumed=True
@@ -141,6 +141,20 @@ def _with_periods(frames: list[Frame]) -> list[Frame]:
         else frame
         for frame in frames
     ]
+
+
+def _step_without_gaps(times: Times) -> float | None:
+    """The nominal step, or a half or a third of it: among a few times, most steps may be gaps."""
+    usual = nominal_step(times)
+    if usual is None:
+        return None
+    steps = np.diff(times) / MINUTE
+    if np.isclose(steps, usual, rtol=JITTER).sum() >= _RUN:
+        return usual
+    for shorter in usual / 3, usual / 2:
+        if np.isclose(steps, shorter, rtol=JITTER).any():
+            return shorter
+    return usual
 
 
 def _lacks_period(frame: Frame) -> bool:

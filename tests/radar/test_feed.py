@@ -136,8 +136,9 @@ def test_an_empty_oldest_frame_is_an_outage_only_if_rain_came_before_it(feed, ma
 
 def test_gaps_in_the_last_half_hour_do_not_lengthen_the_period_of_sums(feed, make_rain, tmp_path):
     rain = make_rain(frames=16, minutes=5).drop_isel(time=[9, 11, 13])
-    feed((rain / 12).assign_attrs(units="mm"))
+    paths = feed((rain / 12).assign_attrs(units="mm"))
     np.testing.assert_allclose(observe_files(tmp_path, ANY).frames, rain[-4:], rtol=1e-6)
+    np.testing.assert_allclose(observe_files(paths[-4:], ANY).frames[-1], rain[-1], rtol=1e-6)
 
 
 def test_rain_that_shrinks_far_from_the_edge_does_not_vanish_at_once(make_rain):
