@@ -16,20 +16,27 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.units import QUANTITIES, parse_units
+from openstl_llmdiff.core.units import QUANTITIES
+from openstl_llmdiff.products.forecast import PROVENANCE_KEYS
+from openstl_llmdiff.products.from_xarray import to_linear, units_of, variable_of
 from openstl_llmdiff.products.times import lead_minutes_of, time_axis
 from openstl_llmdiff.products.tracks import RateSum, estimate_motion, motion_pattern
 
 MINUTE_DIGITS = 3
 """Times are compared to this many decimals of a minute, so that steps of 1/3 minute end a period."""
 
+_KEPT_ATTRIBUTES = ("grid_mapping", "projection", *PROVENANCE_KEYS)
 
-def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = None) -> xr.DataArray:
+
+def accumulate(
+    rates: xr.DataArray | xr.Dataset, minutes: float, motion: ArrayLike | None = None
+) -> xr.DataArray:
     """Each member's rain total over periods that follow each other from the issue time.
 
     Args:
-        rates: (member, time, y, x) or (time, y, x), in mm/h unless their `units` say otherwise. Lead times
-            come from `forecast_period` or `forecast_reference_time`, or else the first is one step.
+        rates: (member, time, y, x) or (time, y, x), in mm/h unless their `units` say otherwise, or a
+            Dataset that holds members. Lead times come from `forecast_period` or
+            `forecast_reference_time`, or else the first is one step.
         minutes: The length of a period, which need not be whole steps. A last one that is cut short is
             left out.
         motion: (2, H, W) in pixels a step along the last axis and the one before, as pysteps' velocity.
@@ -40,23 +47,23 @@ def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = N
 
     Raises:
         ConfigError: The period is not positive, or is longer than the forecast.
-        DataError: The rates have other axes or units.
+        DataError: The rates have other axes or units, or lack their first steps.
     """
+    rates = variable_of(rates)
     time_dim, lead_minutes, issue_time = lead_minutes_of(rates)
     ensemble = rates if "member" in rates.dims else rates.expand_dims("member")
     ensemble = ensemble.transpose("member", time_dim, ...)
-    units = parse_units(rates.attrs.get("units", "mm/h"), "rain")
-    if ensemble.ndim != 4 or units is None or units.quantity != "rain_rate":
+    units = units_of(rates.rename("rain"), lead_minutes[0], default="mm/h")
+    if ensemble.ndim != 4 or units.quantity != "rain_rate":
         raise DataError(
-            f"The rates have axes {rates.dims} and units {rates.attrs.get('units')!r}; "
-            "give (member, time, y, x), in mm/h."
+            f"The rates have axes {rates.dims} and hold {units}; give (member, time, y, x), in mm/h."
         )
     ends = period_ends(minutes, lead_minutes)
     step = float(np.median(np.diff(lead_minutes))) if len(lead_minutes) > 1 else lead_minutes[0]
     given = None if motion is None else _motion_tensor(motion) / step
 
     def rates_at(index: int) -> Tensor:
-        return torch.from_numpy(ensemble[:, index].values.astype(np.float32, order="C")) * units.factor
+        return torch.from_numpy(to_linear(ensemble[:, index].values, units))
 
     first_motion = given
     if given is None and minutes <= lead_minutes[0] and len(lead_minutes) > 1:
@@ -78,8 +85,7 @@ def accumulate(rates: xr.DataArray, minutes: float, motion: ArrayLike | None = N
         name=f"accumulation{period_suffix(minutes)}",
         attrs=total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"},
     )
-    if "grid_mapping" in rates.attrs:
-        result.attrs["grid_mapping"] = rates.attrs["grid_mapping"]
+    result.attrs |= {key: rates.attrs[key] for key in _KEPT_ATTRIBUTES if key in rates.attrs}
     return result if "member" in rates.dims else result.isel(member=0, drop=True)
 
 
@@ -99,7 +105,14 @@ def period_ends(minutes: float, lead_minutes: Sequence[float]) -> tuple[float, .
 
     Raises:
         ConfigError: The period is under a minute, or longer than the forecast.
+        DataError: The forecast lacks its first steps, whose rain the first rate would stand in for.
     """
+    first, *later = lead_minutes
+    if later and first > 1.5 * (later[0] - first):  # a step is missing, and not just jittering
+        raise DataError(
+            f"The forecast starts {first:g} minutes after its issue time, and totals count from that time; "
+            "give it from its first step, and select among the totals."
+        )
     horizon = round(lead_minutes[-1], MINUTE_DIGITS)
     if not 1 <= minutes <= horizon:
         raise ConfigError(
@@ -172,7 +185,8 @@ class Accumulator:
             rate_sum.spread_onto(total, motion)
         self._sums, self._motion_sum, self._motion_count = {}, 0.0, 0
         self._finished += 1
-        return total
+        # Divided last, a steady rate gives exactly its total, and so reaches a threshold of that size.
+        return total.div_(60)
 
 
 def _motion_tensor(motion: ArrayLike) -> Tensor:

@@ -22,6 +22,9 @@ Members = TypeVar("Members")
 BLOCK_VALUES = 2**19
 """Members are summarised in blocks of this size, which stay in the cache and take little memory."""
 
+OTHER_MEMBER_AXES = ("ens_number", "realization")
+"""What pysteps' files and CF call the axis that is `member` here."""
+
 
 def ensemble_mean(members: Members) -> Members:
     """The members' mean, which has the least squared error but smooths peaks away.
@@ -141,6 +144,12 @@ def _share_reaching(values: Tensor, threshold: float) -> Tensor:
     return counts.to(values.dtype) / values.new_full((), len(values))
 
 
+def with_member_axis(labelled: Any) -> Any:
+    """An xarray whose members' axis, if it has one, is called `member`."""
+    other = next((dim for dim in OTHER_MEMBER_AXES if dim in labelled.dims), None)
+    return labelled if other is None or "member" in labelled.dims else labelled.rename({other: "member"})
+
+
 def _is_labelled(members: Any) -> bool:
     return hasattr(members, "dims")
 
@@ -148,6 +157,7 @@ def _is_labelled(members: Any) -> bool:
 def _as_tensor(members: Any) -> Tensor:
     """Floats with the members along axis 0 and NaN for missing. They may share the caller's memory."""
     if _is_labelled(members):
+        members = with_member_axis(members)
         if "member" not in members.dims or hasattr(members, "data_vars"):
             raise DataError("The members must be one DataArray with an axis named 'member'; give that.")
         members = members.transpose("member", ...).values
@@ -189,7 +199,7 @@ def _like(
     """`result` as the members' kind of array. A DataArray gets `axis`: a name, values and attributes."""
     if not _is_labelled(members):
         return result if isinstance(members, Tensor) else result.numpy()
-    product = members.isel(member=0, drop=True)
+    product = with_member_axis(members).isel(member=0, drop=True)
     if axis is not None:
         name, values, axis_attributes = axis
         dims = (name,) if np.ndim(values) else ()

@@ -13,6 +13,9 @@ from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.core.version import __version__
 from openstl_llmdiff.radar.grid import Grid
 
+PROVENANCE_KEYS = ("version", "model", "model_sha256", "seed", "input_frames", "warnings")
+"""The attributes that say what made a forecast."""
+
 
 class LeadTime(NamedTuple):
     """The ensemble at one lead time, north up.
@@ -52,14 +55,9 @@ class Provenance:
 
     def attributes(self) -> dict[str, str]:
         """The same as text, under the names that it has in every kind of output."""
-        return {
-            "version": __version__,
-            "model": self.model,
-            "model_sha256": self.model_hash,
-            "seed": str(self.seed),
-            "input_frames": ", ".join(self.frames),
-            "warnings": " ".join(self.warnings) or "none",
-        }
+        frames, warnings = ", ".join(self.frames), " ".join(self.warnings) or "none"
+        texts = __version__, self.model, self.model_hash, str(self.seed), frames, warnings
+        return dict(zip(PROVENANCE_KEYS, texts, strict=True))
 
     @classmethod
     def from_attributes(cls, attributes: Mapping[Any, Any]) -> Provenance:
@@ -88,6 +86,7 @@ class Forecast:
         provenance: What made the forecast.
         lead_times: One for each of `lead_minutes`.
         highest_value: The most that the model can forecast, in linear units.
+        flags_unseen: False for an ensemble that does not say where the air is unseen.
     """
 
     grid: Grid
@@ -101,6 +100,7 @@ class Forecast:
     provenance: Provenance
     lead_times: Iterator[LeadTime]
     highest_value: float = np.inf
+    flags_unseen: bool = True
 
     def __iter__(self) -> Iterator[LeadTime]:
         return self.lead_times

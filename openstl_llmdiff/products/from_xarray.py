@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import xarray as xr
 
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.units import Units, parse_units
+from openstl_llmdiff.core.units import MARSHALL_PALMER, Units, parse_units
+from openstl_llmdiff.products.ensemble import with_member_axis
 from openstl_llmdiff.products.forecast import Forecast, LeadTime, Provenance
 from openstl_llmdiff.products.times import lead_minutes_of
 from openstl_llmdiff.radar.arrays import from_xarray
@@ -18,6 +21,12 @@ Ensemble = Forecast | xr.DataArray | xr.Dataset
 
 OBSERVED_MINUTES = 60
 """How far back the observed frames are kept."""
+
+PYSTEPS_TRANSFORMS = ("dB", "BoxCox", "log", "NQT", "sqrt")
+"""pysteps' metadata keeps the unit mm/h for values that have one of these."""
+
+ROUNDING = 1e-3
+"""Interpolation and unpacking may leave a dry pixel this far below zero."""
 
 
 def as_forecast(ensemble: Ensemble, observed: xr.DataArray | None = None) -> Forecast:
@@ -34,9 +43,11 @@ def as_forecast(ensemble: Ensemble, observed: xr.DataArray | None = None) -> For
     """
     if isinstance(ensemble, Forecast):
         return ensemble
-    members = _members_of(ensemble)
+    members = variable_of(ensemble)
+    if "member" not in members.dims or members.ndim != 4:
+        raise DataError(f"The ensemble has the axes {members.dims}; give (member, time, y, x).")
     time_dim, lead_minutes, issue_time = lead_minutes_of(members)
-    units = _units_of(members, lead_minutes[0])
+    units = units_of(members, lead_minutes[0])
     grid = _grid_of(members.isel({"member": 0, time_dim: 0}, drop=True))
     has_flag = isinstance(ensemble, xr.Dataset) and "unseen" in ensemble
     unseen = ensemble["unseen"] if has_flag else None
@@ -47,41 +58,80 @@ def as_forecast(ensemble: Ensemble, observed: xr.DataArray | None = None) -> For
             return LeadTime(linear, np.zeros(grid.shape, dtype=bool))
         return LeadTime(linear, _north_up(unseen.isel({time_dim: index}), grid) > 0)
 
-    frames, ages = _last_frames(observed, issue_time, grid, lead_minutes[0])
+    frames, ages = _last_frames(observed, members, issue_time, grid, lead_minutes[0])
     return Forecast(
         grid=grid,
         issue_time=issue_time,
         lead_minutes=tuple(lead_minutes),
         member_count=members.sizes["member"],
-        units=Units(units.quantity, minutes=lead_minutes[0]),
+        units=Units(units.quantity, minutes=lead_minutes[0], zr=units.zr),
         no_coverage=np.logical_and.reduce(np.isnan(lead_time(0).members)),
         observed=frames,
         observed_ages=ages,
-        provenance=Provenance.from_attributes(ensemble.attrs),
+        provenance=Provenance.from_attributes(members.attrs),
         lead_times=map(lead_time, range(len(lead_minutes))),
+        flags_unseen=has_flag,
     )
 
 
-def _members_of(ensemble: xr.DataArray | xr.Dataset) -> xr.DataArray:
-    arrays = ensemble.data_vars.values() if isinstance(ensemble, xr.Dataset) else [ensemble]
-    found = [array for array in arrays if "member" in getattr(array, "dims", ()) and array.ndim == 4]
+def variable_of(forecast: xr.DataArray | xr.Dataset) -> xr.DataArray:
+    """A DataArray, or a Dataset's members with its projection and attributes. Their axis is `member`.
+
+    Raises:
+        DataError: It is no xarray, or a Dataset with no members or with several kinds.
+    """
+    if not isinstance(forecast, xr.DataArray | xr.Dataset):
+        raise DataError("The ensemble is not an xarray; give it as a DataArray (member, time, y, x).")
+    forecast = with_member_axis(forecast)
+    if isinstance(forecast, xr.DataArray):
+        return forecast
+    found = [array for array in forecast.data_vars.values() if "member" in array.dims and array.ndim == 4]
     if len(found) != 1:
-        raise DataError("The ensemble must be one xarray variable (member, time, y, x); give that.")
-    members = found[0]
+        raise DataError(f"The Dataset has {len(found)} variables (member, time, y, x); give one such.")
+    # pysteps states the Earth's shape only in a global attribute.
+    members = found[0].assign_attrs({**forecast.attrs, **found[0].attrs})
     mapping = members.attrs.get("grid_mapping")
-    if isinstance(ensemble, xr.Dataset) and mapping in ensemble.data_vars:
-        members = members.assign_coords({mapping: ensemble[mapping]})
-    return members
+    return members.assign_coords({mapping: forecast[mapping]}) if mapping in forecast.data_vars else members
 
 
-def _units_of(values: xr.DataArray, step: float) -> Units:
-    units = parse_units(str(values.attrs.get("units")), f"{values.name} {values.attrs.get('long_name')}")
+def units_of(values: xr.DataArray, step: float, default: str | None = None) -> Units:
+    """The units that CF's or pysteps' attributes state.
+
+    Args:
+        values: Radar or members.
+        step: The minutes that an accumulation sums.
+        default: The units of values that state none.
+
+    Raises:
+        DataError: They are not radar's, or pysteps has transformed the values.
+    """
+    name, attributes = values.name or "the array", values.attrs
+    stated = attributes.get("units", attributes.get("unit", default))
+    units = parse_units(str(stated), f"{values.name} {attributes.get('long_name')}")
     if units is None:
+        raise DataError(f"The units of {name} are {stated!r}; set its attribute `units`, such as to mm/h.")
+    if str(attributes.get("transform")) in PYSTEPS_TRANSFORMS and units.quantity != "reflectivity":
         raise DataError(
-            f"The units of {values.name or 'the array'} are {values.attrs.get('units')!r}; "
-            "set its attribute `units`, such as to mm/h."
+            f"The values of {name} have pysteps' {attributes['transform']} transform; "
+            "undo it, as pysteps.utils.to_rainrate does."
         )
-    return Units(units.quantity, units.factor, minutes=step)
+    a, b = MARSHALL_PALMER
+    zr = float(attributes.get("zr_a", a)), float(attributes.get("zr_b", b))
+    return replace(units, minutes=step, zr=zr)
+
+
+def to_linear(values: np.ndarray, units: Units) -> np.ndarray:
+    """A contiguous float32 copy in mm/h, or in kg/m² for VIL.
+
+    Raises:
+        DataError: Some are negative, and so cannot be in these units.
+    """
+    if units.quantity != "reflectivity" and (values < -ROUNDING).any():
+        raise DataError(
+            f"The values go down to {np.nanmin(values):g}, which {units} cannot; "
+            "undo any transform to dB, and give missing pixels as NaN."
+        )
+    return np.ascontiguousarray(units.to_linear(values), dtype=np.float32)
 
 
 def _grid_of(frame: xr.DataArray) -> Grid:
@@ -95,18 +145,26 @@ def _north_up(values: xr.DataArray, grid: Grid) -> np.ndarray:
 
 
 def _linear(values: xr.DataArray, units: Units, grid: Grid) -> np.ndarray:
-    return np.ascontiguousarray(units.to_linear(_north_up(values, grid)), dtype=np.float32)
+    return to_linear(_north_up(values, grid), units)
 
 
 def _last_frames(
-    observed: xr.DataArray | None, issue_time: np.datetime64 | None, grid: Grid, step: float
+    observed: xr.DataArray | None,
+    members: xr.DataArray,
+    issue_time: np.datetime64 | None,
+    grid: Grid,
+    step: float,
 ) -> tuple[np.ndarray, tuple[float, ...]]:
     """The observed frames up to the issue time in linear units, and their ages in minutes."""
     if observed is None:
         return np.empty((0, *grid.shape), np.float32), ()
     sizes = dict(zip(grid.dims, grid.shape, strict=True))
-    if issue_time is None or dict(observed.sizes) != {"time": observed.sizes.get("time"), **sizes}:
+    axes = [dim for dim in grid.dims if dim in observed.coords and dim in members.coords]
+    is_on_grid = dict(observed.sizes) == {"time": observed.sizes.get("time"), **sizes} and all(
+        np.allclose(observed[dim].values, members[dim].values, rtol=1e-6) for dim in axes
+    )
+    if issue_time is None or not is_on_grid:
         raise DataError("The observed frames need dates and the members' grid; give such, or none.")
     observed = observed.sortby("time").sel(time=slice(issue_time - OBSERVED_MINUTES * MINUTE, issue_time))
     ages = (issue_time - observed["time"].values) / MINUTE
-    return _linear(observed, _units_of(observed, step), grid), tuple(ages.tolist())
+    return _linear(observed, units_of(observed, step), grid), tuple(ages.tolist())

@@ -54,7 +54,7 @@ def geotiff_writer(
 
     def receive(snapshot: Snapshot) -> None:
         fields = dict(snapshot.products)
-        if snapshot.quantity.period is None:
+        if snapshot.quantity.period is None and forecast.flags_unseen:
             flags = np.where(forecast.no_coverage, np.uint8(MISSING_FLAG), snapshot.unseen)
             fields["unseen"] = xr.DataArray(flags, attrs={"long_name": "unseen air", "units": "1"})
         for name, field in fields.items():
@@ -81,7 +81,7 @@ def _check(folder: Path, forecast: Forecast) -> None:
 
 def _file_names(forecast: Forecast, quantity: Quantity) -> list[str]:
     products = list(quantity.summarise(example_members(forecast, quantity)))
-    if quantity.period is None:
+    if quantity.period is None and forecast.flags_unseen:
         products.append("unseen")
     return [_file_name(product, minutes) for product in products for minutes in quantity.lead_minutes]
 

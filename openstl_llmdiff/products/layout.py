@@ -50,7 +50,7 @@ def members_array(forecast: Forecast) -> xr.DataArray:
     values = np.empty(members.shape, dtype=np.float32)
     for index, lead_time in enumerate(forecast):
         values[:, index] = quantity.from_linear(as_stored(lead_time.members, forecast))
-    return members.copy(deep=False, data=values).assign_attrs(forecast.provenance.attributes())
+    return members.copy(deep=False, data=values)
 
 
 def empty_dataset(forecast: Forecast, quantities: Sequence[Quantity], with_members: bool) -> xr.Dataset:
@@ -71,13 +71,15 @@ def empty_dataset(forecast: Forecast, quantities: Sequence[Quantity], with_membe
         if with_members and quantity.period is None:
             numbers = np.arange(forecast.member_count, dtype=np.int32)
             coordinates["member"] = ("member", numbers, {"standard_name": "realization", "units": "1"})
-            declare(quantity.name, members, quantity)
+            # They say what made them even when they are taken out of the Dataset.
+            declare(quantity.name, members.assign_attrs(forecast.provenance.attributes()), quantity)
         for name, product in quantity.summarise(members).items():
             declare(name, product, quantity)
         coordinates.update(quantity.axis.coordinates | quantity.axis.bounds)
 
-    unseen = _flag_attributes("the air comes from where no radar looked", "seen unseen")
-    declare("unseen", xr.DataArray(np.zeros((1, 1), np.int8), attrs=unseen), quantities[0])
+    if forecast.flags_unseen:
+        unseen = _flag_attributes("the air comes from where no radar looked", "seen unseen")
+        declare("unseen", xr.DataArray(np.zeros((1, 1), np.int8), attrs=unseen), quantities[0])
     variables["no_coverage"] = xr.Variable(
         grid.dims,
         as_stored(forecast.no_coverage, forecast).astype(np.int8),
@@ -87,6 +89,8 @@ def empty_dataset(forecast: Forecast, quantities: Sequence[Quantity], with_membe
     for quantity in quantities:
         for name in quantity.axis.bounds:
             dataset[quantity.axis.dim].attrs["bounds"] = name
+    if grid.mapping:
+        dataset["crs"].attrs.setdefault("long_name", "map projection")
     if grid.mapping and "azimuth_of_central_line" in dataset["crs"].attrs:
         # That is CF's name, but IOOS's checker demands this one. CF allows further attributes.
         dataset["crs"].attrs["azimuth"] = dataset["crs"].attrs["azimuth_of_central_line"]

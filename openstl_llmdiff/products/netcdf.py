@@ -131,7 +131,8 @@ def _lay_out(path: Path, dataset: xr.Dataset, packed: str | None) -> None:
                 stored = write_variable(file, str(name), values.variable)
             else:
                 stored = _declare(file, str(name), values, is_packed=name == packed)
-            if auxiliary := [str(c) for c in values.coords if c not in (*values.dims, *bounds, "crs")]:
+            # With `crs` among them, a variable that xarray takes out of the file keeps its projection.
+            if auxiliary := [str(c) for c in values.coords if c not in (*values.dims, *bounds)]:
                 stored.coordinates = " ".join(auxiliary)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -50,7 +51,7 @@ class Quantity:
 
     name: str
     units: Units
-    attributes: dict[str, str]
+    attributes: dict[str, Any]
     lead_minutes: tuple[float, ...]
     axis: TimeAxis
     thresholds: tuple[float, ...]
@@ -138,9 +139,11 @@ class Request:
         kind = QUANTITIES[quantity]
         is_total = quantity == "accumulation"
         axis = time_axis(forecast.issue_time, forecast.lead_minutes, period=step if is_total else None)
-        attributes = {"long_name": str(units), "units": kind.cf_units}
+        attributes: dict[str, Any] = {"long_name": str(units), "units": kind.cf_units}
         if kind.standard_name:
             attributes["standard_name"] = kind.standard_name
+        if quantity == "reflectivity":
+            attributes["zr_a"], attributes["zr_b"] = units.zr
         if is_total:
             attributes["cell_methods"] = f"{axis.dim}: sum"
         thresholds = self._thresholds(units, forecast.highest_value)

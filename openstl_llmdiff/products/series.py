@@ -60,7 +60,7 @@ class Series:
             "mean": quantity.from_linear(ensemble_mean(linear))[0],
             **{f"q{level * 100:g}": row for level, row in zip(levels, quantiles, strict=True)},
             "covered": values.covered,
-            "unseen": values.unseen,
+            "unseen": values.unseen if self._forecast.flags_unseen else np.nan,
             **{f"probability_{t:g}": row for t, row in zip(quantity.thresholds, probabilities, strict=True)},
         }
         self._rows.append(pd.DataFrame(columns))

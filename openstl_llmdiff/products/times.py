@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from openstl_llmdiff.core.errors import DataError
@@ -66,6 +67,17 @@ def time_axis(
     return TimeAxis(dim, coordinates, {f"{dim}_bounds": bounds})
 
 
+def _in_minutes(period: xr.DataArray) -> np.ndarray:
+    """Lead times, whether or not xarray has decoded them. Numbers without units are minutes."""
+    if period.dtype.kind == "m":
+        return period.values / MINUTE
+    units = str(period.attrs.get("units", "minutes"))
+    try:
+        return period.values * (pd.Timedelta(1, units) / MINUTE)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise DataError(f"The lead times are in {units!r}; give them in minutes.") from error
+
+
 def lead_minutes_of(values: xr.DataArray) -> tuple[str, list[float], np.datetime64 | None]:
     """The time axis of any forecast, its lead times in minutes, and the issue time if it has dates.
 
@@ -77,7 +89,7 @@ def lead_minutes_of(values: xr.DataArray) -> tuple[str, list[float], np.datetime
     dated = times.dtype.kind == "M"
     period = values.coords.get(dim.replace("time", "forecast_period"))
     if period is not None:
-        leads = period.values / MINUTE if period.dtype.kind == "m" else period.values
+        leads = _in_minutes(period)
     elif times.dtype.kind == "m":
         leads = times / MINUTE
     elif dated and "forecast_reference_time" in values.coords:

@@ -47,7 +47,7 @@ def estimate_motion(patterns: Sequence[Tensor]) -> Tensor:
 
 
 class RateSum:
-    """The rain that fell in the same part of several steps.
+    """The rain that fell in the same part of several steps, in mm/h times minutes.
 
     Args:
         shape: (M, H, W).
@@ -66,12 +66,12 @@ class RateSum:
         for number, member in enumerate(rates):
             if not self._read(number, 0, total):
                 total.zero_()
-            total.add_(member, alpha=(self._longest - self._shortest) / 60)
+            total.add_(member, alpha=self._longest - self._shortest)
             self._file.seek(number * total.nbytes)
             self._file.write(total.numpy().data)
 
     def spread_onto(self, totals: Tensor, motion: Tensor) -> None:
-        """Add the sum to `totals` (M, H, W) in mm, spread evenly over the way that the rain came.
+        """Add the sum to `totals` (M, H, W), spread evenly over the way that the rain came.
 
         Args:
             totals: They are changed in place.

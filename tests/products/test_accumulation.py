@@ -98,3 +98,12 @@ def test_a_large_sum_on_disk_and_in_bands_gives_the_same_totals(monkeypatch):
     monkeypatch.setattr("openstl_llmdiff.products.tracks.MOST_BYTES_IN_MEMORY", 9000)
     monkeypatch.setattr("openstl_llmdiff.products.tracks.BAND_VALUES", 1)
     np.testing.assert_allclose(accumulate(labelled(rates, 10), 15, motion), whole, atol=1e-4)
+
+
+def test_a_steady_rate_reaches_the_threshold_that_it_sums_to(make_forecast):
+    rates = np.arange(1, 25).reshape(4, 6) * np.ones((1, 12, 1, 1))
+    forecast = make_forecast(rates, minutes=5, motion=[0, 0])
+    dataset = to_dataset(forecast, accumulate=[60], accumulation_thresholds=range(1, 25))
+    assert dataset.accumulation_60min_probability.sum(["x", "y"]).squeeze().values.tolist() == [
+        *range(24, 0, -1)
+    ]
