@@ -73,7 +73,7 @@ def _in_minutes(period: xr.DataArray) -> np.ndarray:
         return period.values / MINUTE
     units = str(period.attrs.get("units", "minutes"))
     try:
-        return period.values * (pd.Timedelta(1, units) / MINUTE)  # type: ignore[arg-type]
+        return period.values * (pd.Timedelta(1, units) / MINUTE)
     except ValueError as error:
         raise DataError(f"The lead times are in {units!r}; give them in minutes.") from error
 

@@ -107,3 +107,12 @@ def test_a_steady_rate_reaches_the_threshold_that_it_sums_to(make_forecast):
     assert dataset.accumulation_60min_probability.sum(["x", "y"]).squeeze().values.tolist() == [
         *range(24, 0, -1)
     ]
+
+
+@pytest.mark.parametrize("step", [6, 15])
+def test_a_period_that_ends_within_a_step_holds_the_track_of_its_own_minutes(step):
+    totals = accumulate(labelled(moving_cell(step), step), 20, np.reshape([step, 0], (2, 1, 1)))[0]
+    along = totals.sum("y").values
+    np.testing.assert_allclose(along.sum(1), moving_cell(step)[0, 0].sum() / 3, rtol=1e-3)
+    # The cell starts at column 15 and moves one column a minute.
+    np.testing.assert_allclose(along @ np.arange(96) / along.sum(1), [25, 45, 65], atol=0.5)
