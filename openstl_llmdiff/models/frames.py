@@ -1,6 +1,6 @@
 """Layers that treat each frame of (B, T, H, W, C) on its own: convolutions and changes of resolution."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -182,6 +182,8 @@ class Upsample(nn.Module):
                 )
                 excess.append(F.conv2d(column, weight[..., end], padding=(1, 0)))
             result = F.conv_transpose2d(images, folded_kernel, bias, scale, padding=2)
+            if not result.requires_grad:  # torch.compile cannot trace `mark_dirty` without a gradient
+                return _subtract_at_edges(result, excess)
             return _SubtractAtEdges.apply(result, *excess)
 
         return convolve, folded_bias
@@ -195,13 +197,18 @@ def _edges(images: Tensor) -> list[Tensor]:
     return [images[:, :, end] for end in _ENDS] + [images[..., end] for end in _ENDS]
 
 
+def _subtract_at_edges(images: Tensor, excess: Sequence[Tensor]) -> Tensor:
+    for edge, amount in zip(_edges(images), excess, strict=True):
+        edge.sub_(amount)
+    return images
+
+
 class _SubtractAtEdges(torch.autograd.Function):
-    """`edge -= excess` for each of `_edges`, where autograd would copy the whole gradient for each."""
+    """`_subtract_at_edges`, where autograd would copy the whole gradient for each edge."""
 
     @staticmethod
     def forward(ctx: Any, images: Tensor, *excess: Tensor) -> Tensor:
-        for edge, amount in zip(_edges(images), excess, strict=True):
-            edge.sub_(amount)
+        _subtract_at_edges(images, excess)
         ctx.mark_dirty(images)
         return images
 
