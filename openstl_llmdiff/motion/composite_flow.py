@@ -57,6 +57,9 @@ class CompositeFlow:
         Returns:
             The local and the broad flow, (2, 2, H, W): x and then y, in pixels a minute.
         """
+        # A wholly dry frame shows no motion. Matched to it, a new shower would seem to have raced in.
+        has_rain = (images * coverage).amax((1, 2), keepdim=True) > 0
+        coverage = coverage * has_rain
         flow = images.new_zeros(1, 2, 1, 1)
         for cell in self.levels:
             level = _pyramid_level(images, coverage, cell)

@@ -75,3 +75,13 @@ def test_the_inputs_hold_the_rain_of_the_lead_time_and_say_where_air_flows_in(dr
     assert inputs[ADVECTED_SEEN, 1:-1, 13:].min() == 1
     assert inputs[ADVECTED_RAIN, :, :11].min() > 0
     assert (inputs[SEEN_HERE] == 1).all()
+
+
+def test_a_shower_that_is_born_after_a_dry_frame_keeps_its_own_speed():
+    x, y = pixel_coordinates(torch.empty(96, 96))
+    # It moves east by 1.5 km in the last 15 minutes.
+    shower = [8 * torch.exp(-((x - east) ** 2 + (y - 48) ** 2) / 50) for east in (47.25, 48)]
+    shower = [SETTINGS.without_drizzle(frame) for frame in shower]
+    frames = [torch.zeros(96, 96), shower[0], shower[0], shower[1]]
+    cells_a_minute = SETTINGS.estimate_flows(cells_of(frames), [30, 15, 15, 0])[:, :, 24, 24]
+    torch.testing.assert_close(4 * cells_a_minute, torch.tensor([[0.1, 0]] * 2), atol=0.03, rtol=0)
