@@ -105,7 +105,7 @@ def test_it_says_how_many_cases_the_model_was_trained_on(grid_free_doubling, arc
     grid_free_doubling.trained_on = {"train": {"periods": periods}, "earlier": [earlier]}
     (warning,) = hindcast(grid_free_doubling, archive, **SHORT)["warnings"]
     assert "trained on the period of 2 of these 3 cases, on another grid" in warning
-    earlier["train"]["place"] = "4 x 4 pixels of 1 km; 16 x 16 pixels of 2 km"
+    earlier["train"]["place"] = "4 x 4 pixels of 1 km; 16 x 16 pixels of 2 km around x = 15, y = -15"
     (warning,) = hindcast(grid_free_doubling, archive, **SHORT)["warnings"]
     assert "2 of these 3 cases, so the scores may flatter it" in warning
 

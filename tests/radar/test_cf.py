@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from openstl_llmdiff import InputError
+from openstl_llmdiff import InputError, open_radar
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.data import Scale
 from openstl_llmdiff.inference import Nowcaster
@@ -332,3 +332,14 @@ def test_files_that_do_not_belong_together_or_cannot_be_read_are_named(rain, tmp
     np.save(tmp_path / "floats.npy", rain)
     with pytest.raises(InputError, match="has no units"):
         model_input(tmp_path / "floats.npy")
+
+
+def test_seconds_since_1970_in_single_precision_keep_the_period_of_sums(tmp_path):
+    times = np.datetime64("2024-06-01T12:00", "s") + np.arange(4) * np.timedelta64(5, "m")
+    seconds = times.astype(np.int64).astype(np.float32)
+    coords = {"time": ("time", seconds, {"units": "seconds since 1970-01-01"})}
+    sums = xr.DataArray(np.full((4, 8, 8), 0.5), coords, ("time", "y", "x"), "rain", {"units": "mm"})
+    sums.to_netcdf(tmp_path / "sums.nc")
+    radar = open_radar(tmp_path / "sums.nc", pixel_km=1)
+    np.testing.assert_array_equal(radar.time, times)
+    np.testing.assert_allclose(radar.rain_rate, 6)

@@ -141,10 +141,25 @@ def _decode(variable: xr.Variable, parent: xr.Variable, label: str) -> Times | N
             return None
         if values.dtype.kind == "f":
             values = np.where(values == attrs.get("_FillValue"), np.nan, values.astype(float))
-        values = _from_numbers(values, str(attrs["units"]), str(attrs.get("calendar", "standard")))
+        units, calendar = str(attrs["units"]), str(attrs.get("calendar", "standard"))
+        values = _from_numbers(values, units, calendar)
+        if variable.dtype == np.float32 and values.dtype.kind == "M" and not np.isnat(values).any():
+            next_floats = np.nextafter(variable.values, np.float32(np.inf)).astype(float)
+            values = _on_schedule(values, _from_numbers(next_floats, units, calendar) - values)
     times = values if values.dtype.kind == "M" else _from_objects(values, label)
     # Times stored as fractions of a day come back a little off.
     return None if times is None else (times + np.timedelta64(500, "ms")).astype("datetime64[s]")
+
+
+def _on_schedule(times: np.ndarray, resolution: np.ndarray) -> np.ndarray:
+    """Whole five minutes, if `times` are those as nearly as their `resolution` allows.
+
+    In single precision, the seconds since 1970 are off by up to a minute, and so would each sum's period be.
+    """
+    half_step = np.timedelta64(150, "s")
+    scheduled = (times + half_step).astype("datetime64[5m]").astype(times.dtype)
+    is_that_schedule = (abs(scheduled - times) <= resolution / 2) & (resolution < 2 * half_step)
+    return scheduled if is_that_schedule.all() else times
 
 
 def _from_numbers(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:
