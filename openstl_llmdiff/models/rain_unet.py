@@ -107,8 +107,8 @@ class RainUNet(nn.Module):
 
         for layer in self.stem, self.mix:
             nn.init.kaiming_normal_(layer.weight)
-        for layer in self.shrink:
-            nn.init.kaiming_normal_(layer.get_parameter("weight"), nonlinearity="linear")
+        for shrink in self.shrink:
+            nn.init.kaiming_normal_(shrink.get_parameter("weight"), nonlinearity="linear")
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -55,7 +55,7 @@ def test_any_ensemble_on_any_small_grid_is_finite(size, members):
 
 @pytest.mark.parametrize("stratified", [True, False])
 def test_members_follow_the_distribution_of_the_network(stratified):
-    method = build(noise={"tile": 32, "stratified": stratified, "spread": 1.0})
+    method = build(noise={"tile": 32, "stratified": stratified})
     (lead,) = forecast(torch.full((4, 96, 96), 20.0), members=20, pixel_km=(4, 4), method=method)
     uncertainty = math.sqrt(30 / (30 + 30))
     median = math.log(41) / 3 - 0.1 * uncertainty

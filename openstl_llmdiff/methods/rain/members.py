@@ -106,7 +106,7 @@ class MemberSampler:
             The members (M, H, W) in mm/h, and where their air is unseen, (H, W).
         """
         gain = maps[DETAIL_GAIN] * seen
-        texture = self._texture(maps, gain, departures[1:])
+        texture = self._texture(lead, maps, gain, departures[1:])
         shifts = rescale_points(departures, self.scene.size, self.size) - self._cell_centres
         fields = self._linear.widen(torch.cat([*shifts, seen, texture, *self._exponents(maps, gain)]))
         coarse_noise = self._cubic.widen(self._noise.on_cells(lead, departures[1:]))
@@ -140,7 +140,7 @@ class MemberSampler:
         local = smooth(sums, self.settings.texture_sigma) + self.settings.texture_fallback * overall
         return (local[:, :1] / (local[:, 1:] + TINY)).sqrt()
 
-    def _texture(self, maps: Tensor, gain: Tensor, departures: Tensor) -> Tensor:
+    def _texture(self, lead: float, maps: Tensor, gain: Tensor, departures: Tensor) -> Tensor:
         """The share of z, (1, h, w), that noise on the pixels needs to make up for the faded detail."""
         settings = self.settings
         faded = (1 - gain.square()).clamp(min=0).sqrt()
@@ -150,7 +150,9 @@ class MemberSampler:
         lower, upper = quantiles.view(2, *gain.shape)
         slope = (upper - lower) / (settings.texture_levels[1] - settings.texture_levels[0])
         rain_in_z = ((lower + upper) / 2 / (slope + TINY)).clamp(min=settings.least_textured)
-        return (settings.texture * lost_detail * rain_in_z).clamp(max=settings.largest_texture)
+        early, late = settings.largest_texture
+        largest = late + (early - late) * math.exp(-lead / settings.texture_minutes)
+        return (settings.texture * lost_detail * rain_in_z).clamp(max=largest)
 
     def _exponents(self, maps: Tensor, gain: Tensor) -> list[Tensor]:
         """The detail's gain, an intercept and slopes for clamped z, whose sum is log(rain + knee)."""
@@ -176,7 +178,7 @@ class MemberSampler:
         z = coarse.mul_((1 - texture.square()).sqrt_()).addcmul_(fine, texture)
         for group in self._noise.groups:
             standardise(z[group])
-        return z.mul_(self.settings.spread)
+        return z
 
     def _write_rain(self, z: Tensor, intercept: Tensor, slopes: Sequence[Tensor], out: Tensor) -> None:
         """The quantile map and `LogRainEncoding.decode`, in place, as most of a forecast's time goes here."""
@@ -186,7 +188,7 @@ class MemberSampler:
         for slope, piece in zip(slopes[1:], pieces, strict=True):
             exponent.addcmul_(torch.clamp(z, *piece, out=clamped), slope)
         rain = exponent.exp_().sub_(settings.encoding.knee)
-        F.threshold_(rain, settings.least_rate, 0)
+        F.threshold(rain, settings.least_rate, 0, inplace=True)
         torch.clamp(rain, max=self.distribution.largest_rate, out=out)
 
 

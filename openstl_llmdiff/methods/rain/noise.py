@@ -41,17 +41,18 @@ class NoiseSettings:
         least_textured: That rain counts as at least this many times its standard deviation.
         reddening: A wavelength in km, and an exponent by which the amplitudes of shorter waves are damped.
             The observed ones come from a few sharp edges, and would look like grain if spread evenly.
-        largest_texture: The most of the noise's standard deviation that lies on the pixels.
+        largest_texture: The most of the noise's standard deviation that lies on the pixels: at the issue
+            time, when errors are mostly small in scale, and at long lead times.
+        texture_minutes: The time constant from the one to the other.
         tile: The side, in pixels, after which the noise on the pixels repeats.
         stratified: Spread the members evenly over each pixel's distribution, in pairs of opposite noise.
             Otherwise they are independent.
         groups: The fewest and the most pairs that are stratified together. Fewer would have no tails, and
             more take time by their square.
         softness: Noise values closer than this share their ranks, which keeps members continuous.
-        spread: A factor on the noise.
     """
 
-    slope: float = 2.6
+    slope: float = 2.7
     outer_km: float = 10.0
     outer_km_per_minute: float = 2.0
     banding: float = 2.0
@@ -61,18 +62,18 @@ class NoiseSettings:
     longest_km: float = 800.0
     margin: int = 32
     steering_sigma: float = 20.0
-    texture: float = 0.85
+    texture: float = 0.95
     texture_sigma: float = 10.0
     texture_fallback: float = 0.001
     texture_levels: Sequence[float] = (0.5, 2.0)
-    least_textured: float = 0.3
-    reddening: Sequence[float] = (8, 0.4)
-    largest_texture: float = 0.4
+    least_textured: float = 0.5
+    reddening: Sequence[float] = (8, 0.2)
+    largest_texture: Sequence[float] = (0.85, 0.36)
+    texture_minutes: float = 25.0
     tile: int = 128
     stratified: bool = True
     groups: Sequence[int] = (4, 10)
     softness: float = 0.25
-    spread: float = 1.0
 
     def __post_init__(self) -> None:
         require_count("model.noise.margin", self.margin, least=2)
