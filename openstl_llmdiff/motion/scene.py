@@ -41,6 +41,20 @@ _LEAST_COVERAGE = 0.01
 
 
 @dataclass(frozen=True)
+class InputScales:
+    """The factor on each input that is named here, which brings all inputs to a similar size."""
+
+    patchiness: float = 8.0
+    wet_share: float = 0.5
+    changes: float = 2.0
+    near_trend: float = 3.0
+    middle_rain: float = 2.0
+    middle_changes: float = 5.0
+    wide_rain: float = 3.0
+    wide_trend: float = 10.0
+
+
+@dataclass(frozen=True)
 class SceneSettings:
     """The numbers that shape the network's inputs. Lengths are in cells.
 
@@ -50,10 +64,12 @@ class SceneSettings:
         least_rate: Rates under this are dry, in mm/h.
         encoding: How rain is shown to the network.
         flow: How motion is estimated.
+        scales: The size of each input.
         step_minutes: The longest step along a trajectory.
         sigmas: The standard deviations of the near, middle and wide means.
         fallbacks: The coverage at which each of those means is half replaced by the next wider one.
         fading: How far beyond the grid's edge the means lose their detail.
+        near_fading_power: The near means lose theirs so many times as fast.
         displacements: The typical lengths of the displacement, and of its difference between the two flows.
         lead_scales: In minutes: a typical lead time, and how fast large and small features lose their skill.
     """
@@ -63,10 +79,12 @@ class SceneSettings:
     least_rate: float = 0.09
     encoding: LogRainEncoding = field(default_factory=LogRainEncoding)
     flow: CompositeFlow = field(default_factory=CompositeFlow)
+    scales: InputScales = field(default_factory=InputScales)
     step_minutes: float = 15.0
     sigmas: Sequence[float] = (3, 10, 32)
     fallbacks: Sequence[float] = (0.05, 0.03, 0.01)
     fading: float = 10.0
+    near_fading_power: int = 3
     displacements: Sequence[float] = (30, 8)
     lead_scales: Sequence[float] = (120, 30, 15)
 
@@ -76,7 +94,8 @@ class SceneSettings:
         options = dict(settings or {})
         encoding = LogRainEncoding(**options.pop("encoding", {}))
         flow = CompositeFlow(**options.pop("flow", {}))
-        return cls(encoding=encoding, flow=flow, **options)
+        scales = InputScales(**options.pop("scales", {}))
+        return cls(encoding=encoding, flow=flow, scales=scales, **options)
 
     def matches(self, other: Self) -> bool:
         """Whether the settings are equal, where a config's lists are as good as tuples."""
@@ -131,8 +150,6 @@ class SceneSettings:
 class Scene:
     """The fields of one issue time, ready to be read along any trajectory.
 
-    The plain factors in here only bring each input to a similar size.
-
     Args:
         settings: The model's.
         cells: (4, 4, h, w), of the frames that `settings.choose_frames` names.
@@ -168,8 +185,11 @@ class Scene:
         patchiness = (settings.encoding.encode(cells[-1, RATE] / coverage) - rain) * seen
         wet_share = cells[-1, WET] / coverage * seen
         seen_rain = rain * seen
-        self._moving = torch.stack([seen_rain, seen, 8 * patchiness, wet_share / 2, trend_seen, *2 * trends])
-        self._fixed = torch.stack([seen_rain, seen, least_rain, 2 * changes.mean(0), 2 * trend])
+        scales = settings.scales
+        texture = scales.patchiness * patchiness, scales.wet_share * wet_share
+        self._moving = torch.stack([seen_rain, seen, *texture, trend_seen, *scales.changes * trends])
+        mean_changes = scales.changes * changes.mean(0), scales.changes * trend
+        self._fixed = torch.stack([seen_rain, seen, least_rain, *mean_changes])
         self._means = self._smoothed(
             torch.stack([seen, seen_rain, trend, trends.abs().mean(0), changes.abs().mean(0)])
         )
@@ -188,18 +208,19 @@ class Scene:
         upstream = self._read_means(self._means, local)
         # Beyond the edge the means repeat their last value, which would draw streaks.
         fade = (-self._beyond(local) / self.settings.fading).exp()
-        upstream[:, :2] *= fade**3
+        upstream[:, :2] *= fade**self.settings.near_fading_power
         upstream[:, 2:3] *= fade
 
         by_local = sample_at(self._moving[None], local) * self._inside(local)
         by_broad = sample_at(self._moving[None, :2], broad) * self._inside(broad)
+        middle_scale = self.settings.scales.middle_rain
         for advected in by_local, by_broad:
             # Missing is not dry: unseen air starts from the rain around it.
-            advected[:, ADVECTED_RAIN] += (1 - advected[:, ADVECTED_SEEN]) * upstream[:, 3] / 2
+            advected[:, ADVECTED_RAIN] += (1 - advected[:, ADVECTED_SEEN]) * upstream[:, 3] / middle_scale
 
         here = sample_at(self._fixed[None], points) * self._inside(points)
         around = self._read_means(self._means[:, :4], points)
-        near_rain = around[:, :1] + around[:, 3:] / 2
+        near_rain = around[:, :1] + around[:, 3:] / middle_scale
         halfway = self._read_means(self._means[:, :2], (points + local) / 2)
 
         typical_displacement, typical_difference = self.settings.displacements
@@ -221,8 +242,11 @@ class Scene:
         wide_rain, wide_trend = _covered_mean(wide, overall, wide_fallback).split(1, dim=1)
         middle_rain = _covered_mean(middle[:, :2], wide_rain, middle_fallback)
         near_rain = _covered_mean(near[:, :2], middle_rain, near_fallback)
-        means = [near_rain - middle_rain, 3 * near[:, 2:], middle[:, :1], 2 * middle_rain, 5 * middle[:, 2:]]
-        return torch.cat([*means, 3 * wide_rain, 10 * wide_trend], dim=1)
+        scales = self.settings.scales
+        of_near = [near_rain - middle_rain, scales.near_trend * near[:, 2:]]
+        of_middle = [middle[:, :1], scales.middle_rain * middle_rain, scales.middle_changes * middle[:, 2:]]
+        of_wide = [scales.wide_rain * wide_rain, scales.wide_trend * wide_trend]
+        return torch.cat([*of_near, *of_middle, *of_wide], dim=1)
 
     def _read_means(self, means: Tensor, points: Tensor) -> Tensor:
         return sample_at(means, rescale_points(points, self.size, means.shape[-2:]))
