@@ -1,10 +1,13 @@
 """The `llmdiff` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import logging
 import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+
+from mmengine.logging import MMLogger
 
 from openstl_llmdiff.core.errors import InputError, is_out_of_memory
 from openstl_llmdiff.core.version import __version__
@@ -36,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         argv: The arguments after `llmdiff`. The default is the program's own.
     """
     args = _parse(sys.argv[1:] if argv is None else argv)
+    _log_to_present_stdout()
     try:
         args.run(args)
     except (InputError, OSError) as error:
@@ -60,6 +64,13 @@ def _memory_message(error: Exception, command: str) -> str:
     amount = f" for another {wanted[1]}" if wanted else ""
     way_out = _TO_SAVE_MEMORY.get(command, "give it a smaller task")
     return f"{command} has too little memory{amount}; {way_out}."
+
+
+def _log_to_present_stdout() -> None:
+    """The logger outlives a command, and would write on to the stream that an earlier caller has closed."""
+    for handler in MMLogger.get_current_instance().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.stream = sys.stdout
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -1,4 +1,6 @@
+import contextlib
 import hashlib
+import io
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +176,11 @@ def test_predict_writes_every_product_and_replaces_only_its_own_files(
         Path(name).write_bytes(ours)
     assert "is an input" in refusal(*command, "--series", "places.csv")
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_each_command_of_a_program_logs_to_the_stream_of_its_own_time(checkpoint, rain, llmdiff, tmp_path):
+    rain.to_netcdf(tmp_path / "in.nc")
+    for _ in range(2):
+        with io.StringIO() as stream, contextlib.redirect_stdout(stream):
+            llmdiff("predict", checkpoint, tmp_path / "in.nc", "--out", tmp_path / "out.nc")
+            assert "Input: 3 frames" in stream.getvalue()
