@@ -13,7 +13,7 @@ from openstl_llmdiff.benchmarks import BENCHMARKS
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result, describe, plot, summary
 from openstl_llmdiff.benchmarks.timing import describe_machine
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.files import prepare_output, refuse_foreign, replacing
+from openstl_llmdiff.core.files import claim_output, refuse_foreign, replacing
 
 
 def run_benchmarks(names: Sequence[str], options: Options, out: Path | None = None) -> None:
@@ -29,8 +29,7 @@ def run_benchmarks(names: Sequence[str], options: Options, out: Path | None = No
     """
     if unknown := set(names) - set(BENCHMARKS):
         raise ConfigError(f"There is no benchmark named {min(unknown)}: use {', '.join(BENCHMARKS)}.")
-    prepare_output(out, ".json")
-    refuse_foreign(out, _is_benchmark_record)
+    claim_output(out, ".json", _is_benchmark_record)
     if out is not None and not out.exists():
         refuse_foreign(out.with_suffix(".png"), lambda _plot: False)
     machine = describe_machine(options.device)

@@ -93,7 +93,7 @@ def refuse_foreign(path: Path | None, is_ours: Callable[[Path], bool]) -> None:
     )
 
 
-def claim_output(path: Path, suffix: str, is_ours: Callable[[Path], bool]) -> None:
+def claim_output(path: Path | None, suffix: str, is_ours: Callable[[Path], bool]) -> None:
     """`prepare_output` and `refuse_foreign`, for a file that is about to be written."""
     prepare_output(path, suffix)
     refuse_foreign(path, is_ours)

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.files import prepare_output, refuse_foreign, refuse_inputs, writing
+from openstl_llmdiff.core.files import claim_output, refuse_inputs, writing
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.archive import ArchiveDataset
 from openstl_llmdiff.data.building import build_dataset
@@ -36,8 +36,7 @@ def pack_archive(config: Settings, path: Path) -> int:
     if not isinstance(dataset, ArchiveDataset):
         raise ConfigError("The config does not train on an ArchiveDataset, so there is nothing to pack.")
     refuse_inputs([path], dataset.files)
-    prepare_output(path, ".nc")
-    refuse_foreign(path, _is_pack)
+    claim_output(path, ".nc", _is_pack)
     write_pack(dataset.radar, dataset.conversion, path)
     return len(dataset.radar.frames)
 

@@ -16,7 +16,7 @@ from openstl_llmdiff.checkpoints.loading import load_method
 from openstl_llmdiff.checkpoints.paths import llama_name
 from openstl_llmdiff.checkpoints.state import llama_records
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.files import prepare_output, refuse_foreign, refuse_inputs
+from openstl_llmdiff.core.files import claim_output, refuse_inputs
 from openstl_llmdiff.core.settings import Settings, llama_sections, section
 from openstl_llmdiff.data.held_back import Periods, cut_archive
 from openstl_llmdiff.engine.config import has_two_stages, read_config, shipped_configs
@@ -100,8 +100,7 @@ def finetune(
     if not any(weight.requires_grad for weight in method.parameters()):
         raise ConfigError(f"{source.name} has no weights to fine-tune: give a trained model, such as rain.")
     refuse_inputs([out], [source.path])
-    prepare_output(out, ".pth")
-    refuse_foreign(out, lambda path: _MARK in read_checkpoint(path)["config"])
+    claim_output(out, ".pth", lambda path: _MARK in read_checkpoint(path)["config"])
     with section("reading options"):
         periods = cut_archive(open_archive(roots, Reading(**reading), method.needs.scale, strict=True))
 

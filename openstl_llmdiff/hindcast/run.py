@@ -15,7 +15,7 @@ from tqdm import tqdm
 from openstl_llmdiff.core.checks import require_choice
 from openstl_llmdiff.core.distributed import process_group
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.files import prepare_output, refuse_foreign, writing
+from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.version import __version__
 from openstl_llmdiff.evaluation.composite import DEFAULT_THRESHOLDS, summarise
@@ -86,8 +86,7 @@ def hindcast(
         require_choice("--baseline", baseline, ["steps"])
         import_pysteps()
     out = None if out is None else Path(out).expanduser()
-    prepare_output(out, ".json")
-    refuse_foreign(out, lambda path: json.loads(path.read_bytes())["kind"] == HINDCAST)
+    claim_output(out, ".json", lambda path: json.loads(path.read_bytes())["kind"] == HINDCAST)
 
     with process_group():
         model = model if isinstance(model, Nowcaster) else load(model)

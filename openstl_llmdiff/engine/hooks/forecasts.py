@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from openstl_llmdiff.core.files import prepare_output, refuse_foreign, writing
+from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.methods.saved import CODES
 from openstl_llmdiff.radar.signature import SIGNATURE
@@ -68,8 +68,7 @@ def saving_forecasts(path: Path) -> Iterator[SaveForecastsHook]:
     Raises:
         InputError: `path` is no .h5 file, is somebody else's, or cannot be written.
     """
-    prepare_output(path, ".h5")
-    refuse_foreign(path, _is_ours)
+    claim_output(path, ".h5", _is_ours)
     # Beside the result, where the first process can read it and where there is room.
     with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         own_share = Path(folder) / path.name
