@@ -1,6 +1,7 @@
 """What a checkpoint records about a dataset: enough to know it again anywhere, and no path."""
 
 import hashlib
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -44,12 +45,21 @@ def overlap(first: Settings, second: Settings) -> bool:
         return True
     if not first["place"] or first["place"] != second["place"]:
         return False
-    pairs = product(_stretches(first), _stretches(second))
+    pairs = product(periods_of(first), periods_of(second))
     return any(start <= other_end and other_start <= end for (start, end), (other_start, other_end) in pairs)
 
 
-def _stretches(record: Settings) -> list[list[np.datetime64]]:
-    periods = filter(None, record.get("periods") or [record["period"]])
+def trainings_in(trained_on: Settings) -> Iterator[Settings]:
+    """Each training in a checkpoint's `trained_on`, oldest first, with its datasets' records by split."""
+    own = dict(trained_on)
+    yield from own.pop("earlier", [])
+    if own:
+        yield own
+
+
+def periods_of(record: Settings) -> list[list[np.datetime64]]:
+    """The first and the last time of each stretch in a dataset's record. One without times has none."""
+    periods = filter(None, record.get("periods") or [record.get("period")])
     return [[parse_time(time, "period") for time in period] for period in periods]
 
 

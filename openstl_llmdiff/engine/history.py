@@ -1,6 +1,5 @@
 """The data of a stage, the record of all data that weights have been trained on, and leaks between them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from logging import WARNING
 from pathlib import Path
@@ -11,7 +10,7 @@ from mmengine.logging import print_log
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.building import build_dataset
-from openstl_llmdiff.data.provenance import describe_dataset, overlap
+from openstl_llmdiff.data.provenance import describe_dataset, overlap, trainings_in
 from openstl_llmdiff.radar.times import parse_time
 
 
@@ -74,7 +73,7 @@ class History:
     def inherit(self, checkpoint: Settings) -> None:
         """Add the history of weights that the stage takes up."""
         self.partial |= checkpoint["partial_training"]
-        for training in _trainings(checkpoint):
+        for training in trainings_in(checkpoint["trained_on"]):
             if training != self.own and training not in self.earlier:
                 self.earlier.append(training)
 
@@ -92,7 +91,8 @@ def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: s
         ConfigError: The dataset's period overlaps that of any training or, for a test, of its validation.
     """
     scored = describe_dataset(dataset)
-    records = [training["train"] for training in _trainings(checkpoint) if "train" in training]
+    trainings = list(trainings_in(checkpoint["trained_on"]))
+    records = [training["train"] for training in trainings if "train" in training]
     for trained in records or _archive_up_to_its_cut(checkpoint["config"], scored):
         if not overlap(trained, scored):
             continue
@@ -104,20 +104,13 @@ def refuse_trained_data(checkpoint: Settings, path: Path, dataset: Any, split: s
             )
         # No cut can have slipped: the config names the training samples, as when checking a model's fit.
         print_log(f"{path} was trained on the very samples of this {split} split.", "current", WARNING)
-    validations = [training["val"] for training in _trainings(checkpoint) if "val" in training]
+    validations = [training["val"] for training in trainings if "val" in training]
     for validated in validations:
         if split == "test" and validated["period"] and overlap(validated, scored):
             raise ConfigError(
                 f"{path} was validated on {validated['name']} up to {validated['period'][1]}, which overlaps "
                 "the test split, so its scores would flatter it: score later frames, or give --split val."
             )
-
-
-def _trainings(checkpoint: Settings) -> Iterator[Settings]:
-    own = dict(checkpoint["trained_on"])
-    yield from own.pop("earlier", [])
-    if own:
-        yield own
 
 
 def _archive_up_to_its_cut(config: Settings, scored: Settings) -> list[Settings]:

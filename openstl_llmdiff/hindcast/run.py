@@ -18,6 +18,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.version import __version__
+from openstl_llmdiff.data.provenance import periods_of, trainings_in
 from openstl_llmdiff.evaluation.composite import DEFAULT_THRESHOLDS, summarise
 from openstl_llmdiff.evaluation.results import HINDCAST
 from openstl_llmdiff.hindcast.journal import Journal
@@ -189,8 +190,8 @@ def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
     is_known = np.zeros(len(cases), dtype=bool)
     is_same_place = False
     for record in _records(replay.model.trained_on):
-        for first, last in filter(None, record.get("periods") or [record.get("period")]):
-            overlaps = (issued <= np.datetime64(last)) & (ended >= np.datetime64(first))
+        for first, last in periods_of(record):
+            overlaps = (issued <= last) & (ended >= first)
             is_known |= overlaps
             if overlaps.any() and replay.grid.place in (record.get("place") or "").split("; "):
                 is_same_place = True
@@ -204,5 +205,5 @@ def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
 
 
 def _records(trained_on: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for training in trained_on, *trained_on.get("earlier", []):
+    for training in trainings_in(trained_on):
         yield from (training[split] for split in ("train", "val") if training.get(split))
