@@ -272,3 +272,19 @@ def refusal(llmdiff, capsys):
         return line
 
     return run
+
+
+@pytest.fixture
+def assert_follows_cf():
+    """Holds a NetCDF file to IOOS's checker of CF 1.8, at its strict level."""
+    from compliance_checker.runner import CheckSuite, ComplianceChecker
+
+    def check(path):
+        CheckSuite.load_all_available_checkers()
+        report = path.with_suffix(".txt")
+        passed, crashed = ComplianceChecker.run_checker(
+            str(path), ["cf:1.8"], 0, "strict", output_filename=str(report)
+        )
+        assert passed and not crashed, report.read_text()
+
+    return check

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from compliance_checker.runner import CheckSuite, ComplianceChecker
 from PIL import Image
 
 import openstl_llmdiff as ol
@@ -22,15 +21,6 @@ MERCATOR = {
     "longitude_of_central_meridian": 27.0,
     "latitude_of_projection_origin": 0.0,
 }
-
-
-def assert_follows_cf(path):
-    CheckSuite.load_all_available_checkers()
-    report = path.with_suffix(".txt")
-    passed, crashed = ComplianceChecker.run_checker(
-        str(path), ["cf:1.8"], 0, "strict", output_filename=str(report)
-    )
-    assert passed and not crashed, report.read_text()
 
 
 def test_the_gif_is_in_the_units_of_the_output(checkpoint, rain, llmdiff, tmp_path, monkeypatch):
@@ -58,7 +48,7 @@ def test_a_model_gives_an_xarray_for_an_xarray_and_a_dry_forecast_for_a_dry_sky(
 
 
 def test_predict_writes_cf_netcdf_and_a_gif_for_any_grid_and_horizon(
-    checkpoint, make_rain, llmdiff, tmp_path
+    checkpoint, make_rain, llmdiff, assert_follows_cf, tmp_path
 ):
     rain = make_rain(frames=7, minutes=5, km=1, shape=(41, 36)).assign_attrs(grid_mapping="utm")
     xr.Dataset({"rain": rain, "utm": ((), 0, MERCATOR)}).to_netcdf(tmp_path / "in.nc")
@@ -122,7 +112,7 @@ def test_a_failed_forecast_leaves_the_earlier_one(checkpoint, rain, llmdiff, ref
     ("name", "shape"), [("knmi", (382, 350)), ("fmi", (613, 380)), ("mrms_northern_plains.nc", (310, 530))]
 )
 def test_real_archives_give_files_that_follow_cf(
-    name, shape, test_data, checkpoint, llmdiff, tmp_path, monkeypatch
+    name, shape, test_data, checkpoint, llmdiff, assert_follows_cf, tmp_path, monkeypatch
 ):
     pytest.importorskip("pysteps")
     monkeypatch.setattr(

@@ -8,7 +8,6 @@ import numpy as np
 import pyproj
 import pytest
 import xarray as xr
-from compliance_checker.runner import CheckSuite, ComplianceChecker
 
 import openstl_llmdiff as ol
 from openstl_llmdiff.core.units import Units
@@ -17,15 +16,6 @@ from openstl_llmdiff.products.writing import write_forecast
 
 pytestmark = pytest.mark.filterwarnings("ignore:The ioos_sos checker is deprecated")
 EVERYTHING = {"quantiles": [0.1, 0.9], "accumulate": [20, 30], "accumulation_thresholds": [1, 2]}
-
-
-def assert_follows_cf(path):
-    CheckSuite.load_all_available_checkers()
-    report = path.with_suffix(".txt")
-    passed, crashed = ComplianceChecker.run_checker(
-        str(path), ["cf:1.8"], 0, "strict", output_filename=str(report)
-    )
-    assert passed and not crashed, report.read_text()
 
 
 def assert_products_are_those_of_the_members(dataset):
@@ -51,7 +41,9 @@ def test_the_dataset_holds_the_members_and_their_products(make_forecast, showers
     xr.testing.assert_equal(members_array(make_forecast(showers)), dataset.rain_rate)
 
 
-def test_the_file_follows_cf_and_its_products_are_those_of_its_members(make_forecast, showers, tmp_path):
+def test_the_file_follows_cf_and_its_products_are_those_of_its_members(
+    make_forecast, showers, assert_follows_cf, tmp_path
+):
     showers[0, 0, 5, :3] = 0.01, 499.99, 1000
     write_forecast(make_forecast(showers, warnings=("One frame is late.",)), tmp_path / "f.nc", **EVERYTHING)
     assert_follows_cf(tmp_path / "f.nc")
@@ -95,7 +87,7 @@ def test_reflectivity_follows_the_inputs_relation_and_its_mean_is_that_of_rain(m
     np.testing.assert_allclose(dataset.reflectivity_mean, 10 * np.log10(300 * 10**1.4), rtol=1e-6)
 
 
-def test_an_accumulation_for_each_step_has_time_bounds(make_forecast, tmp_path):
+def test_an_accumulation_for_each_step_has_time_bounds(make_forecast, assert_follows_cf, tmp_path):
     write_forecast(make_forecast(np.full((2, 2, 2, 2), 6)), tmp_path / "f.nc", quantity="accumulation")
     assert_follows_cf(tmp_path / "f.nc")
     dataset = xr.load_dataset(tmp_path / "f.nc")
@@ -113,7 +105,9 @@ def test_frames_without_a_date_give_lead_times_alone(make_forecast, showers, tmp
 
 
 @pytest.mark.filterwarnings("ignore:.*skew grid")
-def test_the_swiss_grid_follows_cf_and_keeps_its_projection(make_forecast, make_grid, showers, tmp_path):
+def test_the_swiss_grid_follows_cf_and_keeps_its_projection(
+    make_forecast, make_grid, showers, assert_follows_cf, tmp_path
+):
     swiss = pyproj.CRS(  # as pysteps' importer of MeteoSwiss' files gives it
         "+proj=somerc +lon_0=7.43958333333333 +lat_0=46.9524055555556 +k_0=1 +x_0=600000 +y_0=200000 "
         "+ellps=bessel +towgs84=674.374,15.056,405.346,0,0,0,0 +units=m +no_defs"
