@@ -13,18 +13,20 @@ train_dataloader = dict(
         samples=3000,
         # Italy has most of the hours, so the other countries weigh more than theirs.
         sources=[
-            dict(files="train/italy-north_*.nc", weight=20),
-            dict(files="train/italy-south_*.nc", weight=14),
-            dict(files="train/italy-centre_*.nc", weight=8),
+            dict(files="train/italy-north_*.nc", weight=23),
+            dict(files="train/italy-south_*.nc", weight=15),
+            dict(files="train/italy-centre_*.nc", weight=10),
             dict(files="train/italy-centre_*.nc", weight=2, coarsen=3),
             dict(files="train/italy_*.nc", weight=7),
-            dict(files="train/usa_*.nc", weight=18),
+            dict(files="train/usa_*.nc", weight=15),
             dict(files="train/usa_*.nc", weight=2, coarsen=2),
-            dict(files="train/netherlands_2010*.nc", weight=7),
-            dict(files="train/netherlands_2021*.nc", weight=7),
+            dict(files="train/netherlands_2010*.nc", weight=5),
+            dict(files="train/netherlands_2021*.nc", weight=6),
             dict(files="train/europe_*.nc", weight=15),
         ],
-        augment=dict(turn=True, intensity=0.45, zoom=0.28, tempo=0.22, lost_radar=0.15, lost_frames=0.08),
+        augment=dict(
+            turn=True, intensity=0.45, zoom=0.33, stretch=0.15, tempo=0.22, lost_radar=0.15, lost_frames=0.08
+        ),
     ),
 )
 val_dataloader = dict(
@@ -45,13 +47,13 @@ val_dataloader = dict(
 )
 del data, scene
 
-train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=25, max_iters=None, val_interval=2)
+train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=54, max_iters=None, val_interval=4)
 optim_wrapper = dict(
-    optimizer=dict(type="ConvMuon", lr=4e-3, adam_share=0.4, weight_decay=0.08),
+    optimizer=dict(type="ConvMuon", lr=3e-3, adam_share=0.4, weight_decay=0.1),
     clip_grad=dict(max_norm=0.5),
 )
 param_scheduler = dict(type="WarmupCosineLR", warmup=0.005, by_epoch=False)
-custom_hooks = [dict(type="WeightAverageHook", decay=0.999)]
+custom_hooks = [dict(type="WeightAverageHook", decay=0.9995)]
 randomness = dict(seed=0)
 
 val_cfg = dict()

@@ -30,8 +30,10 @@ DRY_CHANCE = 0.04
 USUAL_HORIZON, LONG_LEAD_CHANCE = 120, 0.3
 # The reach of a lost radar, in cells: from one mountain's shadow to a radar's whole range.
 LOST_RADIUS = (8, 40)
-# This share of crops keeps its true size, or speed. A forecast reads cells without interpolating them.
-UNSCALED = 0.35
+# This share of crops keeps its true cells, or speed. A forecast reads cells without interpolating them.
+UNSCALED = 0.2
+# The inverse of tanh is infinite at 1.
+SATURATED = 0.9999
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ class Augmentation:
     """How far samples stray from the archive. The defaults change nothing.
 
     Attributes:
-        turn: Turn and mirror at random.
+        turn: Mirror at random, and turn by any angle.
         intensity: The standard deviation of the logarithm of a factor on the rain. It also moves the rate
             at which a service cuts rain off.
         zoom: The largest logarithm of a factor on all lengths.
+        stretch: The same for a factor on one axis and a divisor on the other.
         tempo: The largest logarithm of a factor on all times.
         lost_radar: The chance that a disc is missing from some or all frames.
         lost_frames: The chance that some of the older frames are missing.
@@ -51,6 +54,7 @@ class Augmentation:
     turn: bool = False
     intensity: float = 0.0
     zoom: float = 0.0
+    stretch: float = 0.0
     tempo: float = 0.0
     lost_radar: float = 0.0
     lost_frames: float = 0.0
@@ -113,19 +117,19 @@ class Region:
         """
         settings = self.source.settings
         target_index, lead = self._choose_lead()
-        zoom = self._factor(self.augmentation.zoom)
-        tempo = self._factor(self.augmentation.tempo)
-        turn = self._choose_turn()
+        tempo = 1.0 if self.random.random() < UNSCALED else self._factor(self.augmentation.tempo)
+        to_region = self._choose_axes()
+        to_crop = to_region.inverse()
 
         in_crop = pixel_coordinates(torch.empty(self.side, self.side))
-        centre = self._choose_centre(lead, self.side * zoom)
-        points = centre + _turned(turn * zoom, in_crop - (self.side - 1) / 2)
+        centre = self._choose_centre(lead, self.side * float(to_region.det().abs().sqrt()))
+        points = centre + _mapped(to_region, in_crop - (self.side - 1) / 2)
         departures = settings.trace_back(self.flows, points.expand(2, -1, -1, -1), lead)
         inputs = self.scene.inputs(points[None], departures)
-        inputs[VECTORS] = _turned(turn.T, inputs[VECTORS])
+        inputs[VECTORS] = _mapped(to_crop, inputs[VECTORS].clamp(-SATURATED, SATURATED).atanh()).tanh()
 
         jitter = torch.from_numpy(self.random.random(points.shape, np.float32) - 0.5)
-        target, target_points = self._nearest_pixels(target_index, points + zoom * jitter)
+        target, target_points = self._nearest_pixels(target_index, points + _mapped(to_region, jitter))
         offsets = target_points - points
         upwind, upwind_points = self._nearest_pixels(self.issue, departures[0] + offsets)
         detail = upwind - sample_at(self.scene.rain, upwind_points[None])[0, 0]
@@ -134,7 +138,7 @@ class Region:
             "timing": settings.timing(lead * tempo, [age * tempo for age in self.ages]),
             # Forecasts are made only where the newest frame has coverage.
             "target": target.masked_fill(inputs[SEEN_HERE] < 0.5, torch.nan),
-            "target_points": in_crop + _turned(turn.T / zoom, offsets),
+            "target_points": in_crop + _mapped(to_crop, offsets),
             "detail": detail.nan_to_num() * inputs[ADVECTED_SEEN],
         }
 
@@ -182,16 +186,23 @@ class Region:
         return future.indices[pick], future.minutes[pick]
 
     def _factor(self, largest_logarithm: float) -> float:
-        if self.random.random() < UNSCALED:
-            return 1.0
         return math.exp(self.random.uniform(-largest_logarithm, largest_logarithm))
 
-    def _choose_turn(self) -> Tensor:
-        """One of the eight symmetries of a square, as a matrix."""
-        if not self.augmentation.turn:
-            return torch.eye(2)
-        signs = self.random.choice([-1, 1], 2)
-        return torch.from_numpy(self.random.permutation(np.diag(signs))).float()
+    def _choose_axes(self) -> Tensor:
+        """The matrix from a crop's cells to the region's.
+
+        With the eight symmetries of a square alone, the network learns the few heavy storms by heart.
+        """
+        changes = self.augmentation
+        axes = np.eye(2)
+        if changes.turn:
+            axes = self.random.permutation(np.diag(self.random.choice([-1, 1], 2)))
+        if self.random.random() >= UNSCALED:
+            angle = self.random.uniform(0, 2 * math.pi) if changes.turn else 0.0
+            rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+            stretch = self._factor(changes.stretch)
+            axes = self._factor(changes.zoom) * rotation @ np.diag([stretch, 1 / stretch]) @ axes
+        return torch.from_numpy(axes).float()
 
     def _choose_centre(self, lead: float, extent: float) -> Tensor:
         """Somewhere on the way of the rain, so that a crop of this `extent` in cells fits the region."""
@@ -212,6 +223,6 @@ class Region:
         return rain, rescale_points(pixels, pixel_grid, cell_grid) - self.corner
 
 
-def _turned(matrix: Tensor, vectors: Tensor) -> Tensor:
+def _mapped(matrix: Tensor, vectors: Tensor) -> Tensor:
     """Apply a 2 x 2 matrix to each pair of channels (x, y) of `vectors` (2 N, h, w)."""
     return (matrix @ vectors.reshape(-1, 2, vectors[0].numel())).view_as(vectors)

@@ -29,7 +29,7 @@ INPUTS = 32
 """The channels of `Scene.inputs`."""
 ADVECTED_RAIN, ADVECTED_SEEN, SEEN_HERE = 0, 1, 20
 VECTORS = slice(28, 32)
-"""Two of the inputs are vectors (x, y), which turn with the grid."""
+"""Two of the inputs are the tanh of vectors (x, y), which turn with the grid."""
 
 TIMINGS = 6
 """The length of `SceneSettings.timing`."""

@@ -14,6 +14,7 @@ EVERYTHING = {
     "turn": True,
     "intensity": 0.4,
     "zoom": 0.3,
+    "stretch": 0.2,
     "tempo": 0.2,
     "lost_radar": 0.5,
     "lost_frames": 0.5,

@@ -88,7 +88,7 @@ class Pinball:
     validation_levels: int = 16
     centre: float = 0.4
     spread: float = 1.25
-    stretch: float = 1.5
+    stretch: float = 1.0
     leak: float = 0.03
 
     def draw(self, offsets: Tensor, levels: int) -> tuple[Tensor, Tensor]:
