@@ -4,7 +4,7 @@ import argparse
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import import_module
 
 from mmengine.logging import MMLogger
@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     Args:
         argv: The arguments after `llmdiff`. The default is the program's own.
     """
-    args = _parse(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        argv = sys.argv[1:]
+    args = build_parser(argv[:1]).parse_args(argv)
     _log_to_present_stdout()
     try:
         args.run(args)
@@ -73,16 +75,21 @@ def _log_to_present_stdout() -> None:
             handler.stream = sys.stdout
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def build_parser(wanted: Collection[str] = _COMMANDS) -> argparse.ArgumentParser:
+    """The parser of `llmdiff`, from which the command reference is also generated.
+
+    Args:
+        wanted: The commands whose modules are imported and whose options are added. The default is all.
+    """
     parser = argparse.ArgumentParser(prog="llmdiff", description="Radar nowcasting with LLMDiff.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary)
-        if name in argv[:1]:
+        if name in wanted:
             module = import_module(f"{__name__}.{name.replace('-', '_')}")
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.add_arguments(command)
             command.add_argument("--traceback", action="store_true", help="show where an error arose")
-    return parser.parse_args(argv)
+    return parser
