@@ -1,4 +1,9 @@
-"""The attention benchmark: the operator and the whole layer, each checked and then timed beside its peers."""
+"""The attention benchmark: the operator and the whole layer, each checked and then timed beside its peers.
+
+A case's name, such as `13x32x32 d32 1x32x1 g8`, gives the grid, the head size, the cuboid and the global
+vectors. The peer `reference` is the whole layer of `earthformer==0.2.1`. `sdpa`, `sdpa-compiled` and `flex`
+are PyTorch's operators with the reordering that they need, and `flex` has no dropout.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

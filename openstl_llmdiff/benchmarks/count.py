@@ -1,4 +1,8 @@
-"""The count benchmark: what the SEVIR models would cost on an A100 in bf16. Nothing is measured."""
+"""The count benchmark: what the SEVIR models would cost on an A100 in bf16. Nothing is measured.
+
+A Triton kernel is charged for moving each argument once, and `linear_gelu` also for its product. GroupNorm
+reads its images twice, in separate launches, and is charged for both.
+"""
 
 import multiprocessing
 import warnings

@@ -1,4 +1,7 @@
-"""The scores benchmark: CSI and CRPS of 10 members, beside the reference CSI metric and scoringrules."""
+"""The scores benchmark: CSI and CRPS of 10 members, beside the reference CSI metric and scoringrules.
+
+The peer sums in float32 and knows no missing pixels, where our scores sum in float64.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,20 @@
-"""The checkpoint file: tensors and plain data only, written atomically and checked when read."""
+"""The checkpoint file: tensors and plain data only, written atomically and checked when read.
+
+Format 2 is a dict with these keys:
+
+- `format_version` and `version`: 2, and the release that wrote the file.
+- `config`: The run's config. After fine-tuning, `load_from_sha256` is the hash of the starting file.
+- `constants`: The settings that shape a forecast, with all defaults written out. A method gives them in
+  `constants()`. For a user's own network, the numeric defaults are stored.
+- `trained_on`: The data that the weights have seen, with their licence and credit.
+- `partial_training`: Whether data files were absent in training, also in that of any starting weights.
+- `scale` and `structure`: For a tiled model, its `Scale`, and the few numbers that no config can set.
+- `llama`: The `source`, `layer` and `sha256` of each frozen block.
+- `state_dict`: The weights, without the frozen block's, under the same names for eager, compiled and
+  distributed models.
+- `training`: In `last.pth` only, the update count, the current weights, and the state of the optimiser and
+  the hooks.
+"""
 
 import glob
 import zipfile

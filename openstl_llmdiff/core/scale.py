@@ -35,6 +35,10 @@ def to_codes(unit: Tensor) -> Tensor:
 class Scale:
     """What a sequence of codes shows: its quantity, the time between frames and the size of a pixel.
 
+    A code x stands for 0 up to 5, for `(x - 2) / 90.66` up to 18, and then for `exp((x - 83.9) / 38.9)`, in
+    kg/m² or mm/h. So rain under 0.039 mm/h is dry. An accumulation (mm a time step) and a reflectivity (dBZ
+    by Z = 200 R^1.6, with dry at -32) follow from that rain rate.
+
     Attributes:
         quantity: "vil", "rain_rate", "accumulation" or "reflectivity".
         minutes: The time from one frame to the next.

@@ -38,6 +38,14 @@ REDRAWS = 8
 class ArchiveDataset(Dataset[Sample]):
     """Random rainy crops of the training period, or the fixed tiles of the validation or test period.
 
+    No window crosses a split's start, a gap or a repeated time. A training sample lies around a pixel with at
+    least 0.15 mm/h at the issue time. Validation and test windows start `predicted` steps apart, and are cut
+    into abutting tiles, of which all with coverage are scored.
+
+    Each process keeps 256 MB of frames, and as much of counts by which it finds the rain. Loader workers keep
+    them between epochs only with `persistent_workers=True`. On a grid over 512 x 512, a sample reads only its
+    own crop of .npy files, packed files, and NetCDF or Zarr with small chunks or none.
+
     Args:
         root: A file, Zarr store, folder or glob pattern, or a list of them.
         split: "train", "val" or "test".

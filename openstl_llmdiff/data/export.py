@@ -25,6 +25,10 @@ class OpenSTLExportDataset(Dataset[Sample]):
 
     A fifth of the training file is the validation split.
 
+    The export has no times, and lists random events before storm events. So the file is cut into ten
+    stretches, and the last fifth of each validates. That is not the standard split, and windows of one event
+    may fall on both sides of a cut. This reader was checked on generated files only.
+
     Args:
         root: The folder with the two files.
         split: "train", "val" or "test".

@@ -59,7 +59,14 @@ Event = tuple[str, np.datetime64, np.ndarray]
 
 
 def build_radar_mini(source: Path, out: Path) -> dict[str, int]:
-    """Write `out/train`, `out/val` and `out/test`, and return the number of events in each."""
+    """Write `out/train`, `out/val` and `out/test`, and return the number of events in each.
+
+    Frames are converted to rain rate (FMI's by Z = 223 R^1.53), averaged over 2 x 2 pixels and rounded to
+    codes. A tile is kept if nothing is missing and 8% of its input pixels reach code 16.
+
+    With pysteps 1.21.5 and pysteps-data at eaa59fb8, this gives the catalogs, `val` and `test` that our
+    results use, and a `train` in which 4 of 64 million pixels differ by one code.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} exists and is not an empty folder; choose another place for radar-mini.")
     for _, folder, _ in RECIPE:

@@ -85,6 +85,16 @@ class _Location(NamedTuple):
 class SEVIRDataset(Dataset[Sample]):
     """Windows of the VIL events under `root`, in order of event id and time.
 
+    A sample has `observed` and `target`, uint8 (T, 1, H, W), and an `id`, which is the event's id and the
+    first stored frame. The files may lie in `data/vil/YEAR`, `vil/YEAR` or `YEAR` under `root`, which may be
+    read-only. Each holds `vil`, uint8 (events, H, W, frames), of any size and length.
+
+    The catalog is UTF-8, with the columns `id`, `file_name`, `file_index`, `img_type`, `time_utc`, `data_max`
+    and `pct_missing`. One that a spreadsheet has saved gives the same split, or is refused if it might not.
+
+    An event whose last row is all zero and which lacks the catalog's `data_max` is refused as a broken
+    download. Zeros that spare either cannot be told from dry weather.
+
     Args:
         root: The folder with CATALOG.csv, or with `split_by="folder"` the one above the splits' folders.
         split: "train", "val" or "test".

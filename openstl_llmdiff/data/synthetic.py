@@ -42,6 +42,9 @@ def write_storms(
 
     Storms from an earlier call are replaced.
 
+    Rain areas with convective cells drift at 1 to 3 pixels a frame, within 60 degrees of left to right, while
+    they grow and decay. Scores on them say nothing about real weather.
+
     Args:
         root: The folder, which becomes a SEVIR root.
         events: The number of storms for any of "train", "val" and "test".

@@ -34,6 +34,18 @@ from openstl_llmdiff.engine.work_dir import WorkDir
 def train(config: Settings, resume: bool = False, allow_cpu: bool = False) -> Path:
     """Train every stage that is not finished or supplied.
 
+    Data are known again by a hash of their sample list and of 32 samples, so an edit of a few other samples
+    goes unnoticed. On resuming, paths, processes, batch size, workers, sampling, attention, precision,
+    `compile` and logging may change. So may the length, learning rate, validation interval, score and
+    patience of the stage in progress, or of a last stage that has ended. Patience counts from the best epoch,
+    so an early stop is lifted by more `patience` or another `score`, and not by a greater length.
+
+    `train.lock` in the work directory keeps a second training out. On a file system without `flock`, training
+    either warns and goes on unguarded, or takes the file itself as the lock: delete it there after a kill.
+
+    Loader workers outlive a signal, so that the last update can be saved. For SIGTERM this takes Linux and
+    the `fork` or `spawn` start method.
+
     Args:
         config: As `read_config` gives it.
         resume: Go on from the work directory's `last.pth`, if there is one.

@@ -156,6 +156,9 @@ class CRPSMetric(StreamingMetric):
 class ThresholdMetric(StreamingMetric):
     """`csi_at_*`, `pod_at_*`, `sr_at_*`, `bias_at_*` and `brier_at_*`.
 
+    Observations are stored as whole codes, 2.6% apart, so an event reaches the threshold or the code that it
+    is stored as: 10 mm/h is code 173.47, and 173 counts.
+
     Args:
         thresholds: In the units of `scale`.
         scale: The arguments of the model's `Scale`.

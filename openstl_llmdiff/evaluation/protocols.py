@@ -1,4 +1,17 @@
-"""The rules by which published numbers were scored."""
+"""The rules by which published numbers were scored.
+
+"llmdiff" follows section 4.2 of the paper: an event is a code at or above the threshold, counts are summed
+over lead times, the CRPS is empirical, and its pooling windows of 4 and 16 pixels have strides of 2 and 4.
+
+"cascast" follows `utils/metrics.py` of OpenEarthLab/CasCast at 487a68b. Its CRPS is that of a Gaussian with
+the members' mean and unbiased standard deviation, and its windows do not overlap. We do not follow that
+source in scoring a threshold without events as 0, nor in its "bias", which is (frequency bias / ln 2)².
+
+"flowcast" follows `common/metrics` of b-rbmp/FlowCast at 4c58b28. It has CasCast's CRPS, an event is a code
+above the threshold, and threshold scores are the mean of the lead times at which the truth has an event.
+Unlike us, that source scores on 0..255, rounds forecasts to float16, counts codes at the threshold in its
+FSS, and also averages a lead time that has only false alarms. Its FAR is 1 - `sr`.
+"""
 
 from dataclasses import dataclass
 

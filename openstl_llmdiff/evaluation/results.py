@@ -23,6 +23,20 @@ _SUMMARY_KEYS = {"members", "forecast", "persistence"}
 class Result:
     """The outcome of a test or a hindcast.
 
+    The summary of a test has these keys:
+
+    - `forecast`, `stage1` and `persistence`: A flat dict of scores each. Null is undefined.
+    - `curves`: For each of those, `by_lead`, `reliability`, `rank_histogram` and `spectrum`.
+    - `samples`, `split` and `samples_sha256`: The hash is of the sorted sample ids, joined by newlines.
+    - `partial` and `partial_training`: Whether the split was incomplete or a subset, and whether the weights
+      were trained on a partial download.
+    - `checkpoint`, `checkpoint_sha256`, `training_seed` and `parts`: The weights, and the types in the
+      model's config.
+    - `members`, `seed`, `sampler`, `steps` and `protocol`: How it sampled and scored.
+    - `quantity`, `minutes`, `pixel_km`, `thresholds` and `threshold_units`: The data's scale, and any
+      thresholds that were asked for.
+    - `example` and `details_sha256`: The id of the sample to draw, and the hash of the details file.
+
     Attributes:
         summary: What was scored, a flat dict of scores for each field, and `curves`.
         details: The `events`, their totals as `totals/<field>/<total>`, and frames to draw.

@@ -95,6 +95,9 @@ def score(
 ) -> dict[str, float]:
     """Score forecasts against the truth.
 
+    A pooling window that holds a missing pixel counts in no score. In an FSS window and in the spectrum, such
+    a pixel is dry. Scoring goes block by block, so a memory-mapped ensemble may be larger than memory.
+
     Args:
         ensemble: (N, M, T, H, W) codes on 0..255, of any real dtype. They are scored on their device.
         truth: (N, T, H, W) codes. Pixels that are 255 are missing, and count in no score.

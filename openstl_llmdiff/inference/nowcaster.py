@@ -37,6 +37,20 @@ from openstl_llmdiff.radar.times import show
 class Nowcaster:
     """Turns radar into an ensemble. The command, Python, the pysteps function and the hindcast all use it.
 
+    A tiled model knows one time step and pixel size (`scale`) and one tile (`shape`). On one fully covered
+    tile with rain, a forecast differs from that of `llmdiff test` only in its random numbers. Elsewhere:
+
+    - Finer pixels are averaged in whole blocks, to within 30% of the model's pixel, and frames are thinned. A
+      block with a missing pixel is missing, and what is left over in the south and east is dropped.
+    - A larger grid is covered by overlapping tiles. Only the networks run on tiles, and noise, motion and the
+      sampler on the whole grid, so members show no seam. A smaller grid is padded with dry pixels.
+    - Missing pixels are filled with the same air from another frame, or else from the air around.
+    - A pixel with no rain within one tile's height and width stays dry.
+    - Past the model's own length, each member goes on from its own latest frames. After three hours this can
+      run away, so the horizon is limited to that.
+
+    The noise of `rain` depends on the seed and the issue time, and that of a tiled model on the seed alone.
+
     Args:
         method: The trained `torch.nn.Module`.
         name: What outputs call the model.

@@ -62,6 +62,10 @@ def forecast(
 ) -> Any:
     """Stand in for `pysteps.nowcasts.steps.forecast`. Its arguments that are not listed here have no effect.
 
+    As in pysteps, the unit "dBZ" is linear Z unless the transform is "dB". `rain` uses the last 30 minutes of
+    `precip`. A tiled model needs its whole input: 7 frames 5 minutes apart for a model of 4 frames 10 minutes
+    apart. Its averaged pixels are repeated, and times between its steps are interpolated along the motion.
+
     Args:
         precip: (T, H, W), oldest first.
         timesteps: The number of steps to forecast, or an ascending list of them, which may hold fractions.

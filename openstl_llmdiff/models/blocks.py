@@ -22,6 +22,10 @@ FRAME_EMBEDDING_STD = 0.2
 class Levels:
     """The transformer's levels, finest first. Each has half the height and width of the one before.
 
+    The patterns are `axial`, `divided_st`, `video_swin_PxM` and `spatial_lg_M` (local, then dilated). The
+    cross patterns are `cross_KxK`, `cross_KxK_lg` (adds dilated cuboids) and `cross_KxK_heter` (adds shifted
+    ones too).
+
     Attributes:
         widths: The channels of a token at each level.
         feed_forward: The hidden channels of each level's feed-forward layers.

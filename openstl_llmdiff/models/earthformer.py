@@ -21,6 +21,11 @@ class Earthformer(nn.Module):
 
     The defaults are the published SEVIR model's.
 
+    On the same weights it matches `earthformer==0.2.1` to a relative error of 1e-4 at 384 x 384, or 2e-4 on
+    mostly dry frames on a CPU, where the reference's GroupNorm rounds badly. Unlike the reference, it always
+    masks the padding inside a cuboid, of which the published shape has none. New weights have PyTorch's
+    initialisation, a smaller output layer and larger frame embeddings.
+
     Args:
         shape: The frames in and out.
         stem: The stages between pixels and tokens, which the head mirrors.

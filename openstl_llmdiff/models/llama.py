@@ -59,6 +59,8 @@ class FrozenLlama(nn.Module):
     """A LLaMA decoder layer with no causal mask and no rotary embedding.
 
     The weights stay in bf16, get no gradient, and are no part of a state dict.
+
+    Under fp32 they are widened, since a CPU without bf16 instructions is several times slower in bf16.
     """
 
     def __init__(self, layer: LlamaLayer) -> None:

@@ -116,6 +116,13 @@ class Stage(nn.Module):
 class Rainformer(nn.Module):
     """Four levels down and four up. The defaults are the published model's.
 
+    It follows Zjut-MultimediaPlus/Rainformer at c4e04e9. With 9 frames of 288 x 288 in and out, each stage
+    has the published parameter count, 131,810,873 in all. That leaves out the published code's attention
+    masks and the 55,746,141 weights that it never uses.
+
+    Here the output can have another length than the input, and a window that spans its level is not shifted.
+    It is trained on the MSE, as the published loss weights the MAE by rain rates, which VIL does not give.
+
     Args:
         shape: The frames in and out.
         width: The channels of the finest level. They double from each level to the next.

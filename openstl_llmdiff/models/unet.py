@@ -17,6 +17,8 @@ from openstl_llmdiff.models.stacked import Stacking, activation, conv_pair
 class UNet(nn.Module):
     """A U-Net that takes the frames as channels.
 
+    It has the layers of `nowcast_unet.py` in MIT-AI-Accelerator/neurips-2020-sevir.
+
     Args:
         shape: The frames in and out.
         widths: The channels at each resolution, finest first.

@@ -88,6 +88,9 @@ class Quantity:
 class Request:
     """The products that are wanted. Each attribute is the option of `llmdiff predict` with that name.
 
+    The default thresholds are 0.5, 2, 10 and 30 mm/h; 0.1, 0.5 and 1 mm; 20, 30, 40 and 45 dBZ; or 0.15,
+    0.75, 3.5 and 12 kg/m². Those of totals are 1, 5, 10 and 20 mm.
+
     Attributes:
         quantity: Of the members and their products. The default is the model's.
         thresholds: Of the probabilities, in the quantity's units. The default depends on the quantity.

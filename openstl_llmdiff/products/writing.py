@@ -100,6 +100,9 @@ def write_forecast(
 def write_map(ensemble: Ensemble, path: File, **options: Any) -> None:
     """Write the map of any ensemble: one HTML file that needs no network.
 
+    Its layers take at most 8 MB. Those that would not fit are coarsened to the highest value of each block,
+    and the pointer's readout says so. It plays in a browser, but not in a mail program's preview.
+
     Args:
         ensemble: As for `write_forecast`.
         path: The .html file.
@@ -111,6 +114,9 @@ def write_map(ensemble: Ensemble, path: File, **options: Any) -> None:
 def write_geotiffs(ensemble: Ensemble, folder: File, **products: Any) -> None:
     """Write a cloud-optimised GeoTIFF for each product and valid time of any ensemble.
 
+    A file has a band for each threshold or quantile. The compression is Zstandard, and axes in km become
+    metres. GeoTIFF cannot state a rotated pole.
+
     Args:
         ensemble: As for `write_forecast`, with a projection.
         folder: It is made if need be, and its other files are left alone.
@@ -121,6 +127,10 @@ def write_geotiffs(ensemble: Ensemble, folder: File, **products: Any) -> None:
 
 def place_series(ensemble: Ensemble, places: File | Places, **products: Any) -> pd.DataFrame:
     """The forecast of any ensemble at points and over areas.
+
+    A point takes its pixel. An area takes each member's mean, weighted by ground area, and its edges take the
+    short way, over the date line too. Only our Dataset knows where the air is unseen, so for other ensembles
+    that column is empty.
 
     Args:
         ensemble: As for `write_forecast`, with a projection.

@@ -26,6 +26,25 @@ def open_radar(inputs: Inputs, **options: Any) -> xr.Dataset:
 
     A damaged file, or one on another grid than the newest, is left out with a warning.
 
+    The commands read files by the same rules:
+
+    - A time comes from the header, or else from the file's name, in UTC.
+    - Of several heights, the lowest is read. Of several products for one time, it is the rate, or else the
+      reflectivity, or else the shortest sum.
+    - A sum's period comes from the header, time bounds or `cell_methods`, or else is the time step. Sums that
+      share a start are differenced.
+    - `kg m-2` is a sum if the variable's names mention rain, precipitation or accumulation, and otherwise
+      VIL.
+    - `undetect` is dry, and so is -30 down to -100 dBZ.
+    - Fill values, values outside `valid_range` and RADOLAN's clutter are missing. So is what no radar
+      measures: negative rates, exactly 999, 5,000 mm/h or more, under -100 dBZ, or 95 dBZ or more.
+    - Z = 200 R^1.6, but FMI has 223 and 1.53, and MeteoSwiss's GIFs 316 and 1.5.
+    - A pixel's size is that on the ground at the grid's centre. A plain grid in degrees gets WGS 84.
+    - A frame may have 134 million pixels, and a compressed file may hold 512 MB.
+
+    pysteps 1.21.5 differs: it turns RADOLAN upside down, makes DWD's dry pixels negative, and ignores KNMI's
+    calibration.
+
     Args:
         inputs: A file, Zarr store, folder or glob pattern, or a list of them.
         **options: What the files do not say: `variable`, `units`, `nodata`, `undetect`, `zr`, `pixel_km`,

@@ -11,7 +11,10 @@ from openstl_llmdiff.data import SEVIRDataset
 
 
 class OpenSTLSEVIR(Dataset[tuple[Tensor, Tensor]]):
-    """Pairs of float32 (T, 1, H, W) on 0..1, with missing pixels dry. The arguments are `SEVIRDataset`'s."""
+    """Pairs of float32 (T, 1, H, W) on 0..1, with missing pixels dry. The arguments are `SEVIRDataset`'s.
+
+    Its `mean` is 0 and its `std` 255, so OpenSTL scores codes.
+    """
 
     # OpenSTL scores `values * std + mean`, so its scores and thresholds are in codes.
     mean = 0.0

@@ -28,6 +28,13 @@ SHARED_WITH_STAGE1 = ("shape", "scale", "attention", "precision")
 class LLMDiff(Method):
     """Trains the denoiser only. The arguments that it shares with `Method` are described there.
 
+    Sampling steps are evenly spaced from pure noise, and each estimate of the clean frames is clipped to
+    0..1. A member's noise depends on the seed, the sample's id and the member's number alone, but a CPU and a
+    GPU draw different noise.
+
+    On a GPU, the denoiser's pass is replayed from a CUDA graph once its shapes recur. A replay calls no
+    forward hooks, and `attention="torch"` turns it off.
+
     Args:
         stage1: A method that was trained before, whose forecast conditions the denoiser.
         denoiser: A registered network with the interface of `Denoiser`.

@@ -68,6 +68,15 @@ class FastLLMDiff(LLMDiff):
     In training, `draws` members of it are scored. Sampling draws one, adds fresh noise, and predicts again.
     The first step has no noisy signal to read, so all members share its pass through the denoiser.
 
+    `sampling.sampler` says how the members depend on each other:
+
+    - "independent": Not at all, which the fair CRPS and spread/skill assume.
+    - "paired": Each second member has the opposite noise of the one before. That lowers the fair CRPS by the
+      share `(sqrt(2) - 1) / (M - 1)`, and raises spread/skill to `sqrt((M + 1) / (M - 1))`.
+    - "matched": Paired members keep their rank at each pixel, and take even quantiles of the first step's
+      distribution. A member then depends on the ensemble's size, is grainier around small showers, and never
+      passes the outer quantiles. Validation, and ensembles of under 4 or over 24, are only paired.
+
     Args:
         objective: The fields of `Objective`.
         perturbation: The fields of `Perturbation`.

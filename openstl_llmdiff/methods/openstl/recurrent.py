@@ -1,4 +1,11 @@
-"""OpenSTL's recurrent networks with their own losses, written out here to leave out missing pixels."""
+"""OpenSTL's recurrent networks with their own losses, written out here to leave out missing pixels.
+
+The loss is the mean squared error of every next frame, observed ones too. E3D-LSTM adds the mean absolute
+error, and PhyDNet sums over frames and adds its filters' moment loss. OpenSTL's Lightning method for PhyDNet
+trains on the error between that loss and the frames, which we do not follow.
+
+A forecast comes from the observed frames alone: where OpenSTL passes the truth, the network gets zeros.
+"""
 
 import io
 from contextlib import redirect_stdout

@@ -44,7 +44,10 @@ class Recurrent(nn.Module):
 
 
 class TeacherForcingHook(Hook):
-    """Lowers the teacher forcing of recurrent networks linearly from 1 to 0 over `updates` updates."""
+    """Lowers the teacher forcing of recurrent networks linearly from 1 to 0 over `updates` updates.
+
+    Without this hook, a network is never fed true frames. For a first stage, put it in `stage1.custom_hooks`.
+    """
 
     def __init__(self, updates: int) -> None:
         require_count("TeacherForcingHook's updates", updates)
