@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain, compress
+from itertools import compress, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,24 +88,17 @@ def _differenced(frames: list[Frame]) -> list[Frame]:
             others.append(frame)
     if all(len({frame.units.minutes for frame in run}) == 1 for run in runs.values()):
         return frames
-    # A total may be dated by the start or the middle of its period, but what it adds fell at the end.
-    runs = {since: _dated_by_end(since, run) for since, run in runs.items()}
-    step = nominal_step(np.array([frame.time for frame in chain(others, *runs.values())]))
+    step = nominal_step(np.array([frame.time for frame in frames]))
     if step is None:
         return frames
     for since, run in runs.items():
         # The first total of a run is recent rain only if the run began one step before it.
         if 0 < (run[0].time - since) / MINUTE < 1.5 * step:
             others.append(run[0])
-        for earlier, later in zip(run, run[1:], strict=False):  # noqa: RUF007
+        for earlier, later in pairwise(run):
             if later.time != earlier.time:
                 others.append(_increase(earlier, later))
     return sorted(others, key=lambda frame: frame.time)
-
-
-def _dated_by_end(since: np.datetime64, run: list[Frame]) -> list[Frame]:
-    dated = (frame._replace(time=since + _period(frame)) for frame in run)
-    return sorted(dated, key=lambda frame: frame.time)
 
 
 def _period(frame: Frame) -> np.timedelta64:

@@ -205,6 +205,21 @@ def test_totals_may_be_dated_by_the_start_or_the_middle_of_their_period(share, r
     np.testing.assert_allclose([frame.linear() for frame in radar.frames], rain, atol=1e-4)
 
 
+@pytest.mark.parametrize("minutes_early", [10, 5, 0])
+@pytest.mark.parametrize("attrs", [{"units": "mm"}, {"units": "mm/10min", "cell_methods": "time: mean"}])
+def test_a_sum_is_dated_by_the_end_of_its_period(minutes_early, attrs, rain, tmp_path):
+    sums = hourly_sums(rain / 6)
+    sums.rain.attrs = attrs
+    sums["time_bnds"] = ("time", "ends"), np.stack([rain.time - 10 * MINUTE, rain.time], axis=1)
+    sums["time"] = sums.time.copy(data=rain.time - minutes_early * MINUTE)
+    for index, label in enumerate(sums.indexes["time"]):
+        sums.isel(time=[index]).to_netcdf(tmp_path / f"{label:%Y%m%d%H%M}.nc")
+    radar = open_radar(tmp_path)
+    np.testing.assert_array_equal(radar.time, rain.time)
+    np.testing.assert_allclose(radar.rain_rate, rain, rtol=1e-6)
+    np.testing.assert_allclose(model_input(tmp_path), codes_of(rain), atol=1e-3)
+
+
 def test_totals_that_state_no_start_do_not_pass_for_ever_heavier_rain(rain):
     with pytest.raises(InputError, match="only ever grow"):
         forecast(in_units((rain / 6).cumsum("time", skipna=False), "mm"))

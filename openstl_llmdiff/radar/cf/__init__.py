@@ -12,7 +12,14 @@ import numpy as np
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.radar.cf.clock import Clock, find_clock
-from openstl_llmdiff.radar.cf.fields import CODED, choose_field, coding_of, names_of, stated_units
+from openstl_llmdiff.radar.cf.fields import (
+    CODED,
+    choose_field,
+    coding_of,
+    names_of,
+    spans_period,
+    stated_units,
+)
 from openstl_llmdiff.radar.cf.placing import find_grid
 from openstl_llmdiff.radar.frames import Frame, Part, Radar
 from openstl_llmdiff.radar.grid import MAX_PIXELS, check_shape
@@ -69,6 +76,8 @@ def from_groups(
     pixel_km = reading.pixel_km or field.attrs.get("pixel_km")
     grid = find_grid(dataset, field, axes, pixel_km, source)
     units = _units(name, field, clock, reading, label)
+    if not units.coded and (units.quantity == "accumulation" or spans_period(field)):
+        clock = clock.dated_by_end()
     coding = coding_of(field, reading)
     # The frames must not hold on to the grid, whose coordinates may be larger than they are.
     is_unsigned = str(field.attrs.get("_Unsigned")).lower() == "true"

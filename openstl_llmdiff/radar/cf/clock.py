@@ -50,6 +50,14 @@ class Clock:
     lost_bounds: str = ""
     is_forecast: bool = False
 
+    def dated_by_end(self) -> Clock:
+        """For sums and means, which CF may date by any time of their period, but are known at its end."""
+        if self.bounds is None:
+            return self
+        ends = self.bounds[:, 1]
+        # A time within a minute of the end is the round, nominal one.
+        return replace(self, times=np.where(ends - self.times >= MINUTE, ends, self.times))
+
     def with_period(self, units: Units, index: int) -> tuple[Units, np.datetime64 | None]:
         """The units of one frame with the period of an accumulation, and when that began."""
         if units.quantity != "accumulation" or units.coded:

@@ -22,6 +22,7 @@ CODED = "coded_quantity"
 """The attribute of a variable that `llmdiff pack` wrote. Nothing in a `Reading` applies to such a file."""
 _NOT_RAIN_IN_TITLE = re.compile("echo.?top|velocity|precipitable|hail (size|diameter)", re.IGNORECASE)
 """Fewer words than in a name, as a title may tell how the rain was corrected."""
+_OVER_TIME = re.compile(r"time\w*:\s*(sum|mean)", re.IGNORECASE)
 _DEFAULT_FILLS = {"u1": 255, "i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295}
 """What NetCDF leaves in pixels that were never written. That of floats is beyond any rain."""
 
@@ -40,6 +41,13 @@ def names_of(name: object, field: xr.Variable) -> str:
     """All the words by which a variable says what it holds."""
     summed = "accumulation" if "sum" in str(field.attrs.get("cell_methods")) else ""
     return f"{name} {field.attrs.get('standard_name', '')} {field.attrs.get('long_name', '')} {summed}"
+
+
+def spans_period(field: xr.Variable) -> bool:
+    """Whether a variable says that it is a sum or a mean over time, or has the units of a sum."""
+    units = parse_units(str(stated_units(field)))
+    is_sum = units is not None and units.quantity == "accumulation"
+    return is_sum or _OVER_TIME.search(str(field.attrs.get("cell_methods"))) is not None
 
 
 def choose_field(

@@ -90,6 +90,8 @@ def _open_layer(layer: _Layer, file: RadarFile, reading: Reading) -> Radar:
     if np.array_equal(nodata, undetect, equal_nan=True):
         # One number for both: a zero is the foot of the scale, and any other marks no coverage.
         undetect = undetect if nodata == (0,) else ()
+    # A sum may be dated by the start of its period, but it is known only at the end.
+    is_dated_by_start = layer.quantity == "ACRR" and nominal == start and period_minutes(start, end)
     return one_frame(
         file,
         reading,
@@ -97,7 +99,7 @@ def _open_layer(layer: _Layer, file: RadarFile, reading: Reading) -> Radar:
         partial(read_dataset, file, layer.name),
         reading.units_of(file, _UNITS.get(layer.quantity), **known),
         Coding(float(what.get("gain", 1)), float(what.get("offset", 0)), nodata, undetect),
-        end if nominal is None else nominal,
+        end if nominal is None or is_dated_by_start else nominal,
         start if known["minutes"] else None,
     )
 

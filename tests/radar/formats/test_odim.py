@@ -84,6 +84,13 @@ def test_a_sum_lasts_as_long_as_the_header_says(groups, written, hundredths, rea
     np.testing.assert_allclose(read(written()), hundredths, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("quantity", "time"), [("ACRR", "12:05"), ("RATE", "12:00")])
+def test_a_sum_that_is_dated_by_its_start_takes_the_time_of_its_end(quantity, time, groups, written):
+    groups[WHAT]["quantity"] = quantity
+    groups["dataset1/what"] |= {"starttime": "120000", "endtime": "120500"}
+    assert open_archive(written()).times == [np.datetime64(f"2024-06-01T{time}")]
+
+
 def test_the_rate_is_taken_before_quality_and_reflectivity(groups, written, stored, hundredths, read):
     add_layer(groups, "dataset1/data3", stored)
     add_layer(groups, "dataset1/data2", stored * 0 + 1, quantity="DBZH", gain=39.0103)
