@@ -16,7 +16,7 @@ from openstl_llmdiff.radar.listing import Entry, Inputs, list_entries
 from openstl_llmdiff.radar.observation import Observation, observe
 from openstl_llmdiff.radar.opening import Opener
 from openstl_llmdiff.radar.reading import Reading
-from openstl_llmdiff.radar.screening import LONGEST_SETBACK, has_vanished
+from openstl_llmdiff.radar.screening import LONGEST_BLANK, LONGEST_SETBACK, has_vanished, is_blank
 from openstl_llmdiff.radar.times import MINUTE, from_iso, show, time_in_name
 
 _JITTER = np.timedelta64(59, "s")
@@ -73,6 +73,8 @@ def observe_files(
             longer = feed.recent(needs.history, LONGEST_SETBACK)
             if len(longer.frames) > len(radar.frames):
                 observation = observe(longer, needs, issue_time)
+    if all(map(is_blank, observation.frames[::-1])):
+        observation = observe(feed.recent(needs.history, LONGEST_BLANK), needs, issue_time)
     if max_age is not None:
         _refuse_stale(observation, max_age)
     return observation

@@ -10,6 +10,10 @@ from openstl_llmdiff.radar.times import MINUTE, show
 
 LONGEST_SETBACK = 60
 """Minutes by which faulty frames may move the issue time back. After that the feed counts as down."""
+LONGEST_BLANK = 180
+"""Minutes for which a feed without any echo is followed back, to see whether its rain ended in one step."""
+LONGEST_STEP = 15
+"""Minutes. Over a longer gap, widespread rain may really have ended."""
 RAIN = 0.5
 """mm/h. Weaker echoes may all drop below a radar's threshold within one step."""
 WIDESPREAD_SHARE, WIDESPREAD_KM2 = 0.03, 1000
@@ -68,6 +72,8 @@ class Screen:
             ages = (times[chosen[0]] - times[remaining]) / MINUTE
             earlier = remaining[(ages > 0) & (ages <= LONGEST_SETBACK)]
             self._screen_in_order(np.concatenate([earlier, chosen]))
+        elif self._is_kept[chosen].all() and all(is_blank(self.values(index)) for index in chosen[::-1]):
+            self._screen_blank_run(chosen)
         return bool(self._is_kept[chosen].all())
 
     def drop_repeated_times(self) -> None:
@@ -79,6 +85,30 @@ class Screen:
 
     def _starts_empty(self, chosen: NDArray[np.intp]) -> bool:
         return has_vanished(self.values(chosen[-1]), self.values(chosen[0]), self.radar.grid.pixel_km)
+
+    def _screen_blank_run(self, chosen: NDArray[np.intp]) -> None:
+        """Leave out the run of blank frames that ends with `chosen`, if it began as an outage does."""
+        times, remaining = self.radar.times, self.remaining
+        ages = (times[chosen[-1]] - times[remaining]) / MINUTE
+        first_blank = chosen[0]
+        for index in remaining[(remaining < first_blank) & (ages <= LONGEST_BLANK)][::-1]:
+            try:
+                values = self.radar.frames[index].linear()  # not kept, as there may be many
+            except DataError:
+                continue
+            if not is_blank(values):
+                break
+            if not np.isnan(values).all():
+                first_blank = index
+        else:
+            return
+        is_next_step = (times[first_blank] - times[index]) / MINUTE <= LONGEST_STEP
+        if is_next_step and self._is_sudden_end(index, first_blank):
+            self._is_kept[first_blank : chosen[-1] + 1] = False
+            self.faults.append(
+                f"{self._name(first_blank)} is suddenly empty after widespread rain, "
+                "as is each frame since; check the feed."
+            )
 
     def _screen_in_order(self, indices: NDArray[np.intp]) -> None:
         previous = None
@@ -115,12 +145,16 @@ class Screen:
 
     def _screen_change(self, previous: int, index: int) -> None:
         before, now = self.values(previous), self.values(index)
-        if has_vanished(before, now, self.radar.grid.pixel_km) and not self._was_leaving(previous, index):
+        if self._is_sudden_end(previous, index):
             self._leave_out(
                 index, f"{self._name(index)} is suddenly empty after widespread rain; check the feed."
             )
         elif self.radar.dated and _are_equal(before, now) and is_picture(now):
             self._leave_out(index, f"{self._name(index)} repeats the picture before it; check the feed.")
+
+    def _is_sudden_end(self, previous: int, index: int) -> bool:
+        is_gone = has_vanished(self.values(previous), self.values(index), self.radar.grid.pixel_km)
+        return is_gone and not self._was_leaving(previous, index)
 
     def _was_leaving(self, previous: int, index: int) -> bool:
         """Whether the rain of the frame `previous` was shrinking fast, and all within reach of the edge."""
@@ -150,6 +184,11 @@ def _are_equal(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
     # The samples nearly always differ, which spares a pass over millions of pixels.
     pairs = (sample_of(first), sample_of(second)), (first, second)
     return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
+
+
+def is_blank(values: NDArray[np.float32]) -> bool:
+    """Whether frames in mm/h have no echo at all. In dry weather, a large composite still has a few."""
+    return not (values >= WET).any()
 
 
 def has_vanished(before: NDArray[np.float32], now: NDArray[np.float32], pixel_km: float) -> bool:

@@ -134,6 +134,29 @@ def test_an_empty_oldest_frame_is_an_outage_only_if_rain_came_before_it(feed, ma
     assert list(observation.ages) == [30, 20, 10, 0] and not observation.warnings
 
 
+def test_a_feed_that_stays_blank_after_widespread_rain_is_not_dry_weather(feed, make_rain, tmp_path):
+    rain = make_rain(frames=20)
+    rain[3:] = 0
+    paths = feed(rain)
+    observation = observe_files(paths[:8], ANY)
+    [warning] = observation.warnings
+    assert observation.issue_time == at("12:20") and "12:30 is suddenly empty" in warning
+    with pytest.raises(InputError, match="12:30 is suddenly empty after widespread rain, as is each frame"):
+        observe_files(tmp_path, ANY)
+
+
+@pytest.mark.parametrize("ending", ["a last shower", "a gap", "a new echo"])
+def test_a_long_dry_spell_after_widespread_rain_is_no_fault(ending, make_rain):
+    rain = make_rain(frames=16)
+    rain[3:] = 0
+    if ending == "a gap":
+        rain = rain.drop_isel(time=[3, 4, 5])
+    else:
+        rain[3 if ending == "a last shower" else -1, 8, 8] = 2
+    observation = observe(from_xarray(rain), ANY)
+    assert observation.issue_time == at("14:30") and not observation.warnings
+
+
 def test_gaps_in_the_last_half_hour_do_not_lengthen_the_period_of_sums(feed, make_rain, tmp_path):
     rain = make_rain(frames=16, minutes=5).drop_isel(time=[9, 11, 13])
     paths = feed((rain / 12).assign_attrs(units="mm"))
