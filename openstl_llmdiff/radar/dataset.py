@@ -15,8 +15,10 @@ from openstl_llmdiff.radar.frames import Frame, Radar
 from openstl_llmdiff.radar.listing import Inputs
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import OPTIONS, Reading
-from openstl_llmdiff.radar.screening import Screen, as_warning
+from openstl_llmdiff.radar.screening import Screen, as_warning, check_sequence
 
+_CHECKED_FRAMES, _MOST_TRIED = 3, 12
+"""Running totals show in three frames. A few of the newest may be damaged, or still being written."""
 _READING = threading.Lock()
 """dask reads on several threads, which the NetCDF library does not survive."""
 
@@ -24,6 +26,7 @@ _READING = threading.Lock()
 def open_radar(inputs: Inputs, **options: Any) -> xr.Dataset:
     """Open radar files of any known format. Headers are read now, and a frame when it is used.
 
+    Only the newest three frames are read at once, to refuse units that they cannot have.
     A damaged file, or one on another grid than the newest, is left out with a warning.
 
     The commands read files by the same rules:
@@ -69,9 +72,27 @@ def open_radar(inputs: Inputs, **options: Any) -> xr.Dataset:
     frames = [radar.frames[index] for index in screen.remaining]
     if not frames:
         raise DataError(screen.faults[0])
+    _check_newest(frames, radar.name)
     for fault in (*radar.skipped, *screen.faults):
         warnings.warn(as_warning(fault), stacklevel=2)
     return _as_dataset(radar, frames, reading)
+
+
+def _check_newest(frames: list[Frame], source: str) -> None:
+    """Refuse what `llmdiff predict` would. In a Dataset of mm/h, nothing shows how the files were read."""
+    readable, values, errors = [], [], []
+    for frame in reversed(frames[-_MOST_TRIED:]):
+        try:
+            with _READING:
+                values.append(frame.linear())
+            readable.append(frame)
+        except DataError as error:
+            errors.append(error)
+        if len(readable) == _CHECKED_FRAMES:
+            break
+    if not readable:
+        raise errors[0]
+    check_sequence(readable[::-1], np.stack(values[::-1]), source)
 
 
 def _as_dataset(radar: Radar, frames: list[Frame], reading: Reading) -> xr.Dataset:

@@ -10,13 +10,8 @@ from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid
-from openstl_llmdiff.radar.plausibility import (
-    check_dry_is_not_missing,
-    check_rain_is_not_scaled_down,
-    check_sums_are_not_totals,
-)
 from openstl_llmdiff.radar.reading import option
-from openstl_llmdiff.radar.screening import LONGEST_SETBACK, Screen, as_warning
+from openstl_llmdiff.radar.screening import LONGEST_SETBACK, Screen, as_warning, check_sequence
 from openstl_llmdiff.radar.selection import absent_times, select
 from openstl_llmdiff.radar.times import MINUTE, Times, after, show
 
@@ -87,10 +82,7 @@ def observe(radar: Radar, needs: InputNeeds, issue_time: np.datetime64 | None = 
     for frame in frames:
         frame.require_quantity(needs.quantity)
     values = screen.take(chosen)
-    check_rain_is_not_scaled_down(values, frames[-1].units, radar.name)
-    check_dry_is_not_missing(values, frames[-1].coding, radar.name)
-    if all(frame.is_period_assumed for frame in frames):
-        check_sums_are_not_totals(values, radar.name)
+    check_sequence(frames, values, radar.name)
     times = radar.times[chosen]
     absent = absent_times(radar.times, times, minutes) if radar.dated else times[:0]
     gaps = [f"There is no frame at {show(time)}." for time in absent]

@@ -4,8 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.radar.frames import Radar
-from openstl_llmdiff.radar.plausibility import PICTURE_PIXELS, WET, is_picture, sample_of
+from openstl_llmdiff.radar.frames import Frame, Radar
+from openstl_llmdiff.radar.plausibility import (
+    PICTURE_PIXELS,
+    WET,
+    check_dry_is_not_missing,
+    check_rain_is_not_scaled_down,
+    check_sums_are_not_totals,
+    is_picture,
+    sample_of,
+)
 from openstl_llmdiff.radar.times import MINUTE, show
 
 LONGEST_SETBACK = 60
@@ -29,6 +37,18 @@ FASTEST_KM_PER_MINUTE = 2
 def as_warning(fault: str) -> str:
     """A sentence that would refuse a file, with its way out replaced by what was done."""
     return f"{fault.rpartition('; ')[0]}, so it is left out."
+
+
+def check_sequence(frames: list[Frame], values: NDArray[np.float32], source: str) -> None:
+    """Refuse successive frames whose `values`, (T, H, W) in linear units, show them to be misread.
+
+    Raises:
+        DataError: With the option that settles it. It names `source`.
+    """
+    check_rain_is_not_scaled_down(values, frames[-1].units, source)
+    check_dry_is_not_missing(values, frames[-1].coding, source)
+    if all(frame.is_period_assumed for frame in frames):
+        check_sums_are_not_totals(values, source)
 
 
 class Screen:

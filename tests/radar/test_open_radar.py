@@ -17,12 +17,30 @@ def test_a_frame_is_read_when_it_is_used(make_rain, tmp_path, monkeypatch):
     times, linear = [], Frame.linear
     monkeypatch.setattr(Frame, "linear", lambda frame: times.append(frame.time) or linear(frame))
     radar = pickle.loads(pickle.dumps(ol.open_radar(tmp_path)))
-    assert radar.rain_rate.dims == ("time", "y", "x") and radar.rain_rate.units == "mm h-1" and not times
+    assert radar.rain_rate.dims == ("time", "y", "x") and radar.rain_rate.units == "mm h-1"
+    assert sorted(times) == list(rain.time[-3:])
+    times.clear()
     np.testing.assert_array_equal(radar.y, rain.y)
     np.testing.assert_allclose(radar.rain_rate[3, 2:9:2, 5], rain[3, 2:9:2, 5], rtol=1e-6)
     assert times == [rain.time[3]]
     for index in {"time": [4, 0], "x": [1, 7, 3]}, {"y": [5, 1], "x": [0, 2]}, {"time": 0, "y": 1, "x": [3]}:
         np.testing.assert_allclose(radar.rain_rate.isel(index), rain.isel(index), rtol=1e-6)
+
+
+MISREAD = {
+    "impossible rain": lambda rain: rain * 1000,
+    "impossibly faint rain": lambda rain: rain / 3600,
+    "only ever grow": lambda rain: (rain / 6).cumsum("time", skipna=False).assign_attrs(units="mm"),
+    "move with the rain": lambda rain: rain.where(rain > 4),
+}
+
+
+@pytest.mark.parametrize("cause", MISREAD)
+def test_values_that_cannot_be_in_the_stated_units_are_refused_on_opening(cause, rain, tmp_path):
+    with xr.set_options(keep_attrs=True):
+        MISREAD[cause](rain).to_netcdf(tmp_path / "rain.nc")
+    with pytest.raises(ol.InputError, match=cause):
+        ol.open_radar(tmp_path)
 
 
 def test_a_damaged_file_and_a_copy_are_left_out(rain, tmp_path):
