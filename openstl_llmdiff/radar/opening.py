@@ -1,7 +1,10 @@
 """From the files that a user names to one sequence of frames."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from openstl_llmdiff.core.errors import DataError
@@ -15,6 +18,13 @@ from openstl_llmdiff.radar.listing import Entry, Inputs, list_entries
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.signature import OwnForecastError
 from openstl_llmdiff.radar.times import require_time_in_name
+
+_MOST_TRIED = 3
+"""Families, and files of each, that are tried for a feed's grid. They may be pictures, or unfinished."""
+
+
+class _StrayError(DataError):
+    """A lone file lies among those of a feed, on another grid."""
 
 
 def open_archive(
@@ -66,7 +76,9 @@ class Opener:
                 part = open_file(Path(entry.path), self.reading)
                 if part.is_forecast and not entry.is_named and len(self.entries) > 1:
                     raise NotObservedError(f"{part.name} is a forecast; name it, or observed radar.")
-                self.parts[entry] = replace(part, frames=sorted(part.frames, key=lambda frame: frame.time))
+                part = replace(part, frames=sorted(part.frames, key=lambda frame: frame.time))
+                self._refuse_stray(entry, part)
+                self.parts[entry] = part
             except DataError as error:
                 if entry.is_named and isinstance(error, OwnForecastError):
                     raise
@@ -105,8 +117,36 @@ class Opener:
             entry
             for entry, error in self.failures.items()
             if not isinstance(error, NotObservedError)
-            if entry.is_named or entry.family in families or Path(entry.family).suffix in suffixes
+            if isinstance(error, _StrayError)
+            or entry.is_named
+            or entry.family in families
+            or Path(entry.family).suffix in suffixes
         ]
+
+    def _refuse_stray(self, entry: Entry, part: Radar) -> None:
+        """A feed that changes its grid keeps its names. A lone file of another name must not displace it."""
+        if self._family_sizes[entry.family] > 1 or (feed := self._newest_of_feed) is None:
+            return
+        if part.frames and part.times[-1] >= feed.times.min() and not part.grid.matches(feed.grid):
+            raise _StrayError(other_grid(part, feed))
+
+    @cached_property
+    def _family_sizes(self) -> Counter[str]:
+        return Counter(entry.family for entry in self.entries)
+
+    @cached_property
+    def _newest_of_feed(self) -> Radar | None:
+        """The last file, by name, of the largest family that is radar."""
+        for family, size in self._family_sizes.most_common(_MOST_TRIED):
+            if size == 1:
+                break
+            paths = sorted(entry.path for entry in self.entries if entry.family == family)
+            for path in reversed(paths[-_MOST_TRIED:]):
+                with suppress(DataError):
+                    part = open_file(Path(path), self.reading)
+                    if part.frames and not part.is_forecast:
+                        return part
+        return None
 
     def _by_grid(self) -> tuple[list[Entry], list[Entry]]:
         """The files on the grid of the newest frame, oldest first, and the other files."""

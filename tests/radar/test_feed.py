@@ -247,6 +247,20 @@ def test_a_forecast_takes_its_place_from_its_own_frames(feed, make_rain, tmp_pat
     assert observe_files(tmp_path, THREE, issue_time=at("12:20")).grid.coords.x[0] == 1
 
 
+@pytest.mark.parametrize("name", ["other.nc", "other_202007011300.cdf"])
+@pytest.mark.parametrize("frames", [[6], [3, 4, 5, 6]])
+def test_a_newer_lone_file_on_another_grid_does_not_displace_the_feed(
+    name, frames, feed, make_rain, tmp_path
+):
+    rain = make_rain(frames=4)
+    feed(rain)
+    make_rain(frames=7, km=1)[frames].to_netcdf(tmp_path / name)
+    observation = observe_files(tmp_path, ANY)
+    np.testing.assert_allclose(observation.frames, rain, rtol=1e-6)
+    [warning] = observation.warnings
+    assert name in warning and "another grid" in warning
+
+
 def test_two_products_side_by_side_are_refused(feed, make_rain, tmp_path):
     feed(make_rain(), "a_%Y%m%d%H%M.nc")
     others = feed(make_rain(km=1), "b_%Y%m%d%H%M.nc")
