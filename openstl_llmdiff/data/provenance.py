@@ -13,6 +13,8 @@ from openstl_llmdiff.radar.times import parse_time
 
 PROBES = 32
 """How many samples a fingerprint reads, evenly spread. Reading all of SEVIR would take an hour."""
+PLACE_SEPARATOR = "; "
+"""Between the places of a dataset that mixes several radars."""
 
 
 def describe_dataset(dataset: Any) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def overlap(first: Settings, second: Settings) -> bool:
     """Whether two datasets, as `describe_dataset` records them, are the same or share a place and a time."""
     if first["fingerprint"] == second["fingerprint"]:
         return True
-    if not first["place"] or first["place"] != second["place"]:
+    if not places_of(first) & places_of(second):
         return False
     pairs = product(periods_of(first), periods_of(second))
     return any(start <= other_end and other_start <= end for (start, end), (other_start, other_end) in pairs)
@@ -55,6 +57,11 @@ def trainings_in(trained_on: Settings) -> Iterator[Settings]:
     yield from own.pop("earlier", [])
     if own:
         yield own
+
+
+def places_of(record: Settings) -> set[str]:
+    """The place of each radar in a dataset's record."""
+    return set(record["place"].split(PLACE_SEPARATOR)) if record.get("place") else set()
 
 
 def periods_of(record: Settings) -> list[list[np.datetime64]]:
@@ -73,7 +80,9 @@ def fingerprint_of(dataset: Any, listing: str = "") -> str:
         listing: What else is cheap to know about all samples, such as their names.
     """
     content = _hash_probes(dataset)
-    if content != _hash_probes(dataset):
+    # Our own datasets draw from torch alone, so they are spared the second reading.
+    is_ours = type(dataset).__module__.startswith("openstl_llmdiff.")
+    if not is_ours and content != _hash_probes(dataset):
         content = ""
     return hashlib.sha256(f"{len(dataset)}\n{listing}\n{content}".encode()).hexdigest()
 

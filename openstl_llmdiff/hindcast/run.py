@@ -18,7 +18,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.core.version import __version__
-from openstl_llmdiff.data.provenance import periods_of, trainings_in
+from openstl_llmdiff.data.provenance import periods_of, places_of, trainings_in
 from openstl_llmdiff.evaluation.composite import DEFAULT_THRESHOLDS, summarise
 from openstl_llmdiff.evaluation.results import HINDCAST
 from openstl_llmdiff.hindcast.journal import Journal
@@ -193,7 +193,7 @@ def _training_warnings(replay: Replay, cases: Sequence[Case]) -> list[str]:
         for first, last in periods_of(record):
             overlaps = (issued <= last) & (ended >= first)
             is_known |= overlaps
-            if overlaps.any() and replay.grid.place in (record.get("place") or "").split("; "):
+            if overlaps.any() and replay.grid.place in places_of(record):
                 is_same_place = True
     if not is_known.any():
         return []
