@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
-from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.checkpoints.loading import find_checkpoint
+from openstl_llmdiff.core.errors import CheckpointError, ConfigError
 from openstl_llmdiff.core.settings import Settings, llama_sections
 from openstl_llmdiff.methods.llmdiff.method import stage1_settings
 from openstl_llmdiff.registry import SCOPE
@@ -123,10 +124,15 @@ def stages_of(config: Settings) -> list[Stage]:
 
 
 def source_of(config: Settings, key: str) -> Path | None:
-    """The file that one of `SOURCE_KEYS` names, if it is set."""
+    """The file that one of `SOURCE_KEYS` names, by its path or as a shipped model, if it is set."""
     settings = config if key == "load_from" else config.get("stage1") or {}
     source = settings.get("load_from")
-    return Path(str(source)).expanduser() if source else None
+    if not source:
+        return None
+    try:
+        return find_checkpoint(str(source))
+    except CheckpointError:  # a resumed run may no longer need it
+        return Path(str(source))
 
 
 def _find(path: Path) -> Path:

@@ -172,3 +172,9 @@ def test_stage_2_trains_on_a_stage_1_without_weights(run, watch):
     watch(lambda runner: stages.add(runner.label))
     model = ol.load(run({**SHORT, "model.stage1": {"_delete_": True, **WEIGHTLESS}}))
     assert (stages, type(model.method.stage1.network)) == ({"Stage 2"}, RepeatsLastFrame)
+
+
+def test_load_from_takes_the_name_of_a_shipped_model(run_small, source, monkeypatch):
+    monkeypatch.setattr("openstl_llmdiff.checkpoints.loading.SHIPPED_WEIGHTS", source.parent)
+    tuned = run_small({"load_from": source.stem})
+    assert torch.load(tuned)["config"]["load_from_sha256"] == ol.load(source).sha256
