@@ -20,7 +20,7 @@ from openstl_llmdiff.data.provenance import fingerprint_of
 from openstl_llmdiff.data.samples import SPLITS, Sample, fixed_subset, make_sample, random_index
 from openstl_llmdiff.data.schedule import Schedule
 from openstl_llmdiff.radar.conversion import Conversion
-from openstl_llmdiff.radar.frames import Part
+from openstl_llmdiff.radar.frames import Part, Radar
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
 from openstl_llmdiff.radar.times import show
@@ -47,7 +47,7 @@ class ArchiveDataset(Dataset[Sample]):
     own crop of .npy files, packed files, and NetCDF or Zarr with small chunks or none.
 
     Args:
-        root: A file, Zarr store, folder or glob pattern, or a list of them.
+        root: A file, Zarr store, folder or glob pattern, a list of them, or a `Radar`.
         split: "train", "val" or "test".
         scale: The model's quantity, minutes and pixel_km, to which the frames are converted.
         val_from: The first time of the validation split, in UTC.
@@ -63,7 +63,7 @@ class ArchiveDataset(Dataset[Sample]):
 
     def __init__(
         self,
-        root: str | Path | Sequence[str | Path],
+        root: str | Path | Sequence[str | Path] | Radar,
         split: str,
         scale: Mapping[str, Any],
         val_from: str,
@@ -91,10 +91,12 @@ class ArchiveDataset(Dataset[Sample]):
         self.size = height, width
         self.augment = augment
         self.scale = Scale(**scale)
-        options = Reading(**reading or {})
-        roots = [root] if isinstance(root, str | Path) else root
-        self.name = Path(roots[0]).expanduser().resolve().name
-        self.radar = open_archive(roots, options, self.scale, strict=True)
+        if isinstance(root, Radar):
+            self.name, self.radar = root.name, root
+        else:
+            roots = [root] if isinstance(root, str | Path) else root
+            self.name = Path(roots[0]).expanduser().resolve().name
+            self.radar = open_archive(roots, Reading(**reading or {}), self.scale, strict=True)
         self.files = self.radar.files
         self.schedule = Schedule(self.radar, self.scale.minutes, observed + predicted, val_from, test_from)
         self.conversion = Conversion(self.radar, self.scale)

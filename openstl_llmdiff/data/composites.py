@@ -15,6 +15,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.composite_crops import Augmentation, Region
 from openstl_llmdiff.data.composite_source import Cache, CompositeSource
+from openstl_llmdiff.data.provenance import PLACE_SEPARATOR
 from openstl_llmdiff.data.samples import SPLITS
 from openstl_llmdiff.motion.scene import WET, SceneSettings
 from openstl_llmdiff.radar.frames import Radar
@@ -61,7 +62,7 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
     Training samples are drawn from torch's global generator. Those of the other splits are fixed.
 
     Args:
-        root: A file, folder or glob pattern, or a list of them. With `sources`, the folder above those.
+        root: A file, folder or glob pattern, a list of them, or a `Radar`. With `sources`, their folder.
         split: "train", "val" or "test".
         samples: The length of an epoch.
         sources: The fields of a `Source` for each archive to mix. Without it, `root` is the one archive.
@@ -81,7 +82,7 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
 
     def __init__(
         self,
-        root: Paths,
+        root: Paths | Radar,
         split: str,
         samples: int,
         sources: Sequence[Settings] | None = None,
@@ -104,16 +105,13 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
         self.crops = crops
         self.scene = SceneSettings.from_config(scene)
         self.augmentation = Augmentation(**augment or {})
-        roots = [Path(path).expanduser() for path in ([root] if isinstance(root, str | Path) else root)]
-        self.name = roots[0].resolve().name
+        self.name = root.name if isinstance(root, Radar) else _paths(root)[0].resolve().name
 
         mixture = [Source(**source) for source in sources or [{"files": ""}]]
         cache = Cache(cache_gb * 1e9)
         self.sources = []
         for source in mixture:
-            options = Reading(**source.reading or reading or {})
-            files = [path / source.files for path in roots]
-            radar = _within(open_archive(files, options, strict=True), start, end)
+            radar = _within(_open(root, source, reading), start, end)
             self.sources.append(CompositeSource(radar, self.scene, horizon, source.coarsen, cache))
             _require_rain(self.sources[-1])
         weights = np.array([source.weight for source in mixture])
@@ -138,7 +136,7 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
     @property
     def place(self) -> str:
         """The grids of the sources."""
-        return "; ".join(dict.fromkeys(source.radar.grid.place for source in self.sources))
+        return PLACE_SEPARATOR.join(dict.fromkeys(source.radar.grid.place for source in self.sources))
 
     @property
     def fingerprint(self) -> str:
@@ -164,6 +162,17 @@ class CompositeDataset(Dataset[dict[str, Tensor]]):
         issue = int(random.choice(candidates, p=chances / chances.sum()))
         region = Region(source, issue, self.side, self.augmentation, random)
         return default_collate([region.crop() for _ in range(self.crops)])
+
+
+def _paths(root: Paths) -> list[Path]:
+    return [Path(path).expanduser() for path in ([root] if isinstance(root, str | Path) else root)]
+
+
+def _open(root: Paths | Radar, source: Source, reading: Settings | None) -> Radar:
+    if isinstance(root, Radar):
+        return root
+    files = [path / source.files for path in _paths(root)]
+    return open_archive(files, Reading(**source.reading or reading or {}), strict=True)
 
 
 def _within(radar: Radar, start: str | None, end: str | None) -> Radar:

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from logging import WARNING
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from mmengine.logging import print_log
 
 from openstl_llmdiff.checkpoints.format import read_checkpoint, write_checkpoint
 from openstl_llmdiff.checkpoints.loading import load_method
@@ -18,25 +20,34 @@ from openstl_llmdiff.checkpoints.state import llama_records
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import claim_output, refuse_inputs
 from openstl_llmdiff.core.settings import Settings, llama_sections, section
+from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.data.held_back import Periods, cut_archive
-from openstl_llmdiff.engine.config import has_two_stages, read_config, shipped_configs
+from openstl_llmdiff.engine.config import has_two_stages, read_config, shipped_configs, stages_of
+from openstl_llmdiff.engine.starting_weights import trained_rate
 from openstl_llmdiff.engine.training import train
 from openstl_llmdiff.engine.work_dir import WorkDir
 from openstl_llmdiff.methods.base import BaseMethod, Method
 from openstl_llmdiff.methods.rain.method import RainNowcast
+from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
+from openstl_llmdiff.radar.screening import as_warnings
 from openstl_llmdiff.radar.times import show
 
 _MARK = "finetune"  # the key, in a checkpoint's config, of the outcome that it was written with
 _STAGE1_SHARE = 1 / 3  # of the time limit
+_STAGE1_SCORE = "forecast/mse"
 _MOST_EPOCHS = 20  # which ends the training of a small archive, or on a fast machine, before the limit
 _WARMUP_UPDATES = 20  # in which a fresh optimiser learns the size of the gradients
-_SMALL_TILE_PIXELS = (
-    128 * 128
-)  # larger tiles take the batch of the SEVIR configs, and others that of radar-mini
-# Five validations of this many samples for each minute of the limit take about a fifth of it on a CPU.
+# Larger tiles take the batch of the SEVIR configs, and others that of radar-mini.
+_SMALL_TILE_PIXELS = 128 * 128
+# Five validations of this many samples for each minute of the limit take about a tenth of it on a CPU.
 _SAMPLES_PER_MINUTE, _LEAST_SAMPLES, _MOST_SAMPLES = 16, 8, 512
+# Reading this many pixels and finding their motion takes about a tenth of a minute on a CPU.
+_PIXELS_PER_MINUTE = 64e6
+# The standard deviation of one sample's gain, as a share of the mean score. It grows as the weights move,
+# so this allows three times what rain shows after its first updates.
+_SAMPLE_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,28 +56,42 @@ class Outcome:
 
     Attributes:
         before: The CRPS of the starting weights on the held-back period.
-        after: The CRPS of the weights that were written, which is `before` unless training beat it.
+        best: The lowest CRPS of any weights there, which is `before` unless training beat it.
+        samples: How many held-back samples the scores are of.
         updates: The updates that the last stage made.
         held_back_from: The start of that period, in UTC.
     """
 
     before: float
-    after: float
+    best: float
+    samples: int
     updates: int
     held_back_from: str
 
     @property
+    def least_gain(self) -> float:
+        """The share of `before` that the choice of samples may give by chance: two standard errors."""
+        return 2 * _SAMPLE_NOISE / math.sqrt(self.samples)
+
+    @property
     def improved(self) -> bool:
-        """Whether new weights were written."""
-        return self.after < self.before
+        """Whether training gained more than `least_gain`, so that new weights were written."""
+        return self.best < (1 - self.least_gain) * self.before
+
+    @property
+    def after(self) -> float:
+        """The CRPS of the weights that were written."""
+        return self.best if self.improved else self.before
 
     def __str__(self) -> str:
-        period = f"the held-back frames from {self.held_back_from} on"
+        training = f"Fine-tuning for {counted(self.updates, 'update')}"
+        score = f"the CRPS on the held-back frames from {self.held_back_from} on"
+        if self.best >= self.before:
+            return f"{training} did not lower {score}, so the starting weights are kept."
+        gain = f"{training} lowered {score} by {1 - self.best / self.before:.2%}"
         if not self.improved:
-            return f"Fine-tuning did not lower the CRPS on {period}, so the starting weights are kept."
-        gain = 1 - self.after / self.before
-        scores = f"from {self.before:.4g} to {self.after:.4g}"
-        return f"Fine-tuning lowered the CRPS on {period} by {gain:.2%}, {scores}."
+            return f"{gain}, but under {self.least_gain:.2%} may be chance, so the starting weights are kept."
+        return f"{gain}, from {self.before:.4g} to {self.best:.4g}."
 
 
 def finetune(
@@ -78,9 +103,11 @@ def finetune(
 ) -> Outcome:
     """Train a model gently on an archive, and keep the result only if it forecasts the latest rain better.
 
+    If a signal or a fault ends the training early, `out` gets the best weights so far, if they had gained.
+
     Args:
         model: "rain", or the path of a checkpoint.
-        inputs: Radar files, folders or patterns, all on one grid.
+        inputs: Radar files, folders or patterns. Faulty files and frames are left out, with a warning.
         out: The `.pth` file for the better weights. Only an earlier result of `finetune` is replaced.
         time_limit: In minutes, for all of the work. It always makes one update and two validations.
         **reading: What the files do not say, as the fields of `Reading`, such as `pixel_km`.
@@ -102,24 +129,59 @@ def finetune(
     refuse_inputs([out], [source.path])
     claim_output(out, ".pth", lambda path: _MARK in read_checkpoint(path)["config"])
     with section("reading options"):
-        periods = cut_archive(open_archive(roots, Reading(**reading), method.needs.scale, strict=True))
+        options = Reading(**reading)
+    periods = _cut(open_archive(roots, options, method.needs.scale), time_limit)
 
     start = read_checkpoint(source.path)
     archive = {"root": [str(root) for root in roots], "reading": reading}
     config = _config(method, start, archive, periods, started_at, time_limit)
     with TemporaryDirectory(prefix="llmdiff-finetune-") as work_dir:
-        folder = WorkDir(Path(work_dir))
-        train({**config, "load_from": str(source.path), "work_dir": work_dir}, allow_cpu=True)
-        tuned, progress = read_checkpoint(folder.model), read_checkpoint(folder.last)["training"]
-    best = progress["best"]
-    outcome = Outcome(best["start"], best["score"], progress["iter"], show(periods.held_back_from))
-
-    kept = tuned if outcome.improved else start
-    record = {**kept["config"], _MARK: asdict(outcome)}
-    write_checkpoint(
-        out, method, record, kept["state_dict"], None, kept["partial_training"], kept["trained_on"]
-    )
+        config |= {"load_from": str(source.path), "work_dir": work_dir}
+        progress = WorkDir(Path(work_dir)).last
+        try:
+            train(config, allow_cpu=True, archive=replace(periods.radar, name=roots[0].resolve().name))
+        except BaseException:
+            _rescue(progress, out, method, periods)
+            raise
+        tuned = read_checkpoint(progress)
+    outcome = _outcome(tuned, periods)
+    _write(out, method, tuned if outcome.improved else start, outcome)
     return outcome
+
+
+def _cut(radar: Radar, minutes: float) -> Periods:
+    """Cut the archive, and say what is left out of it, which may be why too little remains."""
+    try:
+        periods = cut_archive(radar, most_frames=_PIXELS_PER_MINUTE * minutes / math.prod(radar.grid.shape))
+        radar = periods.radar
+    finally:
+        for warning in as_warnings(radar.skipped):
+            print_log(warning, "current", WARNING)
+    return periods
+
+
+def _outcome(tuned: Settings, periods: Periods) -> Outcome:
+    best, updates = tuned["training"]["best"], tuned["training"]["iter"]
+    samples = tuned["trained_on"]["val"]["samples"]
+    return Outcome(best["start"], best["score"], samples, updates, show(periods.held_back_from))
+
+
+def _write(out: Path, method: BaseMethod, kept: Settings, outcome: Outcome) -> None:
+    config = {**kept["config"], _MARK: asdict(outcome)}
+    write_checkpoint(
+        out, method, config, kept["state_dict"], None, kept["partial_training"], kept["trained_on"]
+    )
+
+
+def _rescue(progress: Path, out: Path, method: BaseMethod, periods: Periods) -> None:
+    """Write what an unfinished training has gained. Without a gain, `out` stays as it is."""
+    if not progress.exists():
+        return
+    tuned = read_checkpoint(progress)
+    is_whole_model = tuned["training"]["best"]["name"] != _STAGE1_SCORE
+    if is_whole_model and (outcome := _outcome(tuned, periods)).improved:
+        _write(out, method, tuned, outcome)
+        print_log(f"Stopped early. {outcome} The model is in {out}.", "current")
 
 
 def _config(
@@ -130,7 +192,7 @@ def _config(
     started_at: float,
     minutes: float,
 ) -> dict[str, Any]:
-    """The run's config. Of the checkpoint's it takes only the model, so that a file chooses no other code."""
+    """The run's config. Of the checkpoint's it takes the model and the rates, so a file chooses no code."""
     held_back_samples = int(np.clip(_SAMPLES_PER_MINUTE * minutes, _LEAST_SAMPLES, _MOST_SAMPLES))
     model = _with_llama_sources(start["config"]["model"], method)
     if isinstance(method, RainNowcast):
@@ -156,8 +218,14 @@ def _config(
         "visualizer": {"type": "Visualizer", "vis_backends": []},
     }
     config["train_cfg"]["val_interval"] = _MOST_EPOCHS  # `TimeLimitHook` says when to validate
+    # Training takes a tenth of these rates. As the result stores them whole, tuning it again takes the same.
+    rates = [trained_rate(stage, start["config"]) for stage in stages_of(config)]
+    config["optim_wrapper"]["optimizer"]["lr"] = rates[-1]
     if has_two_stages(config):
-        config["stage1"] = {"custom_hooks": _hooks("forecast/mse", started_at + 60 * minutes * _STAGE1_SHARE)}
+        config["stage1"] = {
+            "custom_hooks": _hooks(_STAGE1_SCORE, deadline=started_at + 60 * minutes * _STAGE1_SHARE),
+            "optim_wrapper": {"optimizer": {"lr": rates[0]}},
+        }
     return config
 
 
@@ -205,7 +273,7 @@ def _tiled_recipe(
         "train_dataloader": {"batch_size": batch_size, "dataset": dataset | training},
         "val_dataloader": {"batch_size": batch_size, "dataset": dataset | held_back},
         "val_evaluator": [{"type": "MSEMetric"}, {"type": "CRPSMetric"}],
-        # The rate is a limit: with `load_from`, a stage takes a tenth of the one that it was trained at.
+        # The rate is for a checkpoint that does not state its own.
         "optim_wrapper": {"optimizer": {"type": "AdamW", "lr": 1e-3}, "clip_grad": {"max_norm": 1.0}},
     }
 

@@ -11,6 +11,7 @@ from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.data.building import build_dataset
 from openstl_llmdiff.data.provenance import describe_dataset, overlap, trainings_in
+from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.times import parse_time
 
 
@@ -22,11 +23,12 @@ class StageData:
     records: dict[str, Settings]
 
 
-def open_data(configs: dict[str, Settings]) -> dict[str, StageData]:
+def open_data(configs: dict[str, Settings], archive: Radar | None = None) -> dict[str, StageData]:
     """Open the data of several stages, each dataset once.
 
     Args:
         configs: For each stage's label, its config.
+        archive: Frames that stand in for the datasets' `root`.
 
     Returns:
         For each label, the stage's data.
@@ -39,7 +41,7 @@ def open_data(configs: dict[str, Settings]) -> dict[str, StageData]:
             loader = config.get(f"{split}_dataloader") or {}
             settings = repr(loader.get("dataset"))
             if settings not in opened:
-                dataset = build_dataset(config, split)
+                dataset = build_dataset(config, split, archive)
                 opened[settings] = dataset, describe_dataset(dataset)
             data[label].datasets[split], data[label].records[split] = opened[settings]
     return data

@@ -18,14 +18,20 @@ def is_fine_tuning(config: Settings) -> bool:
     return bool(source_of(config, "load_from") and config.get("fine_tune", True))
 
 
-def fine_tuning_rate(stage: Stage, source: Settings) -> float | None:
-    """The highest learning rate for `stage`, if it starts from a checkpoint whose config is `source`."""
+def trained_rate(stage: Stage, source: Settings) -> float | None:
+    """The learning rate that the config `source` gives to `stage`, or else the stage's own."""
     same_stage = [theirs.config for theirs in stages_of(source) if theirs.label == stage.label]
     for config in *same_stage, stage.config:
         rate = (config.get("optim_wrapper") or {}).get("optimizer", {}).get("lr")
         if isinstance(rate, int | float):
-            return FINE_TUNING_SHARE * rate
+            return rate
     return None
+
+
+def fine_tuning_rate(stage: Stage, source: Settings) -> float | None:
+    """The highest learning rate for `stage`, if it starts from a checkpoint whose config is `source`."""
+    rate = trained_rate(stage, source)
+    return None if rate is None else FINE_TUNING_SHARE * rate
 
 
 def load_whole_model(runner: StageRunner, checkpoint: Settings, path: Path) -> None:

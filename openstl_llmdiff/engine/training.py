@@ -29,9 +29,12 @@ from openstl_llmdiff.engine.starting_weights import (
     load_whole_model,
 )
 from openstl_llmdiff.engine.work_dir import WorkDir
+from openstl_llmdiff.radar.frames import Radar
 
 
-def train(config: Settings, resume: bool = False, allow_cpu: bool = False) -> Path:
+def train(
+    config: Settings, resume: bool = False, allow_cpu: bool = False, archive: Radar | None = None
+) -> Path:
     """Train every stage that is not finished or supplied.
 
     Data are known again by a hash of their sample list and of 32 samples, so an edit of a few other samples
@@ -50,6 +53,7 @@ def train(config: Settings, resume: bool = False, allow_cpu: bool = False) -> Pa
         config: As `read_config` gives it.
         resume: Go on from the work directory's `last.pth`, if there is one.
         allow_cpu: Train even though the machine has a GPU that PyTorch cannot use.
+        archive: Frames that are open already, which stand in for the datasets' `root`.
 
     Returns:
         The path of the trained model.
@@ -61,7 +65,7 @@ def train(config: Settings, resume: bool = False, allow_cpu: bool = False) -> Pa
     folder.protect(source_of(config, "load_from"))
     with folder.locked():
         # Before any model is built, so that absent data are named before gigabytes of LLaMA are downloaded.
-        data = open_data({stage.label: stage.config for stage in _stages_with_weights(config)})
+        data = open_data({stage.label: stage.config for stage in _stages_with_weights(config)}, archive)
         records = {label: stage_data.records for label, stage_data in data.items()}
         steps = plan(config, Disk(records, _source_hashes(config), *folder.survey()), resume)
         if steps[-1].action is Action.SKIP:

@@ -1,5 +1,7 @@
 """Finding the frames that a stumbling feed got wrong: cut off, all missing, repeated or blank."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,6 +34,8 @@ LEAVING_SHARE = 0.6
 """Rain that leaves at a steady pace, and is gone after one more step, has shrunk to about half or less."""
 FASTEST_KM_PER_MINUTE = 2
 """120 km/h, which few fronts exceed."""
+MOST_WARNINGS = 5
+"""An archive may have thousands of files with one fault."""
 
 
 def as_warning(fault: str) -> str:
@@ -49,6 +53,14 @@ def check_sequence(frames: list[Frame], values: NDArray[np.float32], source: str
     check_dry_is_not_missing(values, frames[-1].coding, source)
     if all(frame.is_period_assumed for frame in frames):
         check_sums_are_not_totals(values, source)
+
+
+def as_warnings(faults: Sequence[str]) -> list[str]:
+    """`as_warning` for the first few of an archive's faults, and a sentence that counts the others."""
+    warnings = [as_warning(fault) for fault in faults[:MOST_WARNINGS]]
+    if len(faults) > MOST_WARNINGS:
+        warnings.append(f"In all, {len(faults)} files or frames are left out.")
+    return warnings
 
 
 class Screen:
@@ -102,6 +114,17 @@ class Screen:
         for index in np.flatnonzero(times[1:] == times[:-1]).tolist():
             self._screen_time(index)
             self._values.clear()
+
+    def drop_faulty_frames(self) -> None:
+        """Screen all frames in order of time, with only a few of them in memory."""
+        times, previous = self.radar.times, None
+        for index in range(len(times)):
+            if previous is not None and (times[index] - times[previous]) / MINUTE > LONGEST_SETBACK:
+                previous = None
+            self._screen_in_order(np.array([index] if previous is None else [previous, index]))
+            if self._is_kept[index]:
+                previous = index
+            self._values = {kept: values for kept, values in self._values.items() if kept == previous}
 
     def _starts_empty(self, chosen: NDArray[np.intp]) -> bool:
         return has_vanished(self.values(chosen[-1]), self.values(chosen[0]), self.radar.grid.pixel_km)

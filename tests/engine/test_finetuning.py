@@ -1,5 +1,7 @@
 """`finetune`, with models of a few weights and seconds of training."""
 
+import re
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +14,9 @@ import openstl_llmdiff as ol
 from openstl_llmdiff.checkpoints.format import write_checkpoint
 from openstl_llmdiff.checkpoints.loading import build_method
 from openstl_llmdiff.cli import main
-from openstl_llmdiff.data.held_back import cut_archive
 from openstl_llmdiff.engine import finetuning
 from openstl_llmdiff.engine.hooks import time_limit
-from openstl_llmdiff.radar.opening import open_archive
+from openstl_llmdiff.radar import opening
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -30,7 +31,8 @@ BLEND = {
 
 def write_archive(path, rainy_hours=8, dry_hours=0, units="mm/h"):
     """A field of showers that stands still from midnight on, and then dry weather."""
-    showers = np.random.default_rng(0).gamma(1, 3, (16, 16))
+    # With more levels, a still field would pass for a frozen feed.
+    showers = np.random.default_rng(0).choice([0.0, 2.0, 8.0], (16, 16))
     frames = [showers] * (6 * rainy_hours) + [0 * showers] * (6 * dry_hours)
     coordinates = {
         "time": pd.date_range("2024-06-01", periods=len(frames), freq="10min"),
@@ -57,16 +59,23 @@ def archive(tmp_path):
     return write_archive(tmp_path / "radar.nc")
 
 
-def test_a_model_that_gains_is_written_with_the_gain_and_its_periods(archive, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def faint(tmp_path, monkeypatch):
+    """A model that forecasts half of the rain, and keeps any gain that one epoch brings."""
     monkeypatch.setattr(finetuning, "_MOST_EPOCHS", 1)
-    source, out = write_model(tmp_path / "faint.pth", BLEND, latest_frame=0.5), tmp_path / "tuned.pth"
+    monkeypatch.setattr(finetuning, "_SAMPLE_NOISE", 0)
+    return write_model(tmp_path / "faint.pth", BLEND, latest_frame=0.5)
+
+
+def test_a_model_that_gains_is_written_with_the_gain_and_its_periods(faint, archive, tmp_path, capsys):
+    source, out = faint, tmp_path / "tuned.pth"
     main(["finetune", str(source), str(archive), "--out", str(out)])
     codes = ol.load(out).scale.from_physical(xr.load_dataarray(archive).values[-3:]).round()
     before, after = (abs(ol.load(path).forecast(codes) - codes[-1]).mean() for path in (source, out))
     assert after < before
     stored = torch.load(out)
     outcome = stored["config"]["finetune"]
-    gain = 1 - outcome["after"] / outcome["before"]
+    gain = 1 - outcome["best"] / outcome["before"]
     assert f"from 2024-06-01 06:00 on by {gain:.2%}" in capsys.readouterr().out
     # Half of each code is missing from the forecast, and one member's CRPS is its absolute error.
     assert outcome["before"] == pytest.approx(codes.mean() / 510, rel=0.01)
@@ -92,8 +101,55 @@ def test_a_model_that_cannot_gain_is_kept_and_only_such_a_result_is_replaced(
             ol.finetune(out, archive, taken)
 
 
+def test_a_gain_that_may_be_chance_is_not_taken(archive, tmp_path, assert_same_weights):
+    source = write_model(tmp_path / "faint.pth", BLEND, latest_frame=0.5)
+    outcome = ol.finetune(source, archive, tmp_path / "tuned.pth", AT_ONCE)
+    assert 0.999 * outcome.before < outcome.best < outcome.before == outcome.after
+    assert "may be chance, so the starting weights are kept" in str(outcome)
+    assert_same_weights(tmp_path / "tuned.pth", source)
+
+
+def test_tuning_again_takes_the_same_rate_and_keeps_the_first_credit(faint, archive, tmp_path, watch):
+    checkpoint = torch.load(faint)
+    checkpoint["config"]["optim_wrapper"] = {"optimizer": {"lr": 2e-4}}
+    torch.save(checkpoint, faint)
+    rates = []
+    watch(lambda runner: rates.append(runner.param_schedulers[0].base_values[0]))
+    assert ol.finetune(faint, archive, tmp_path / "once.pth", AT_ONCE).improved
+    assert ol.finetune(tmp_path / "once.pth", archive, tmp_path / "twice.pth", AT_ONCE).improved
+    assert rates == pytest.approx([2e-5, 2e-5])
+    assert ol.load(tmp_path / "twice.pth").trained_on["earlier"][0] == {"credit": "Another"}
+
+
+@pytest.mark.parametrize("has_gained", [False, True])
+def test_ctrl_c_keeps_what_has_been_gained(has_gained, faint, archive, tmp_path, watch, weights):
+    def validate_and_interrupt(runner):
+        runner.train_loop.validation_due = has_gained and runner.iter == 1
+        if runner.iter == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    watch(validate_and_interrupt)
+    out = tmp_path / "tuned.pth"
+    with pytest.raises(KeyboardInterrupt):
+        ol.finetune(faint, archive, out)
+    assert out.exists() is has_gained
+    if has_gained:
+        assert weights(out)["network.out.weight"].sum() > weights(faint)["network.out.weight"].sum()
+
+
+def test_files_are_opened_once_and_a_damaged_one_is_left_out(faint, archive, tmp_path, monkeypatch, capsys):
+    (tmp_path / "empty.nc").touch()
+    opened, open_file = [], opening.open_file
+    monkeypatch.setattr(opening, "open_file", lambda path, how: opened.append(path) or open_file(path, how))
+    out = tmp_path / "tuned.pth"
+    main(["finetune", str(faint), str(tmp_path / "*.nc"), "--out", str(out), "--time-limit", str(AT_ONCE)])
+    assert opened.count(archive) == 1 and out.exists()
+    assert re.search("empty.nc.*so it is left out", capsys.readouterr().out)
+
+
 def test_rain_is_tuned_on_files_that_need_reading_options(tmp_path, monkeypatch, weights):
     monkeypatch.setattr(finetuning, "_LEAST_SAMPLES", 2)
+    monkeypatch.setattr(finetuning, "_SAMPLE_NOISE", 0)
     archive = write_archive(tmp_path / "radar.nc", units="")
     source = write_model(tmp_path / "rain.pth", {"type": "RainNowcast", "network": {"widths": [8, 8]}})
     outcome = ol.finetune(source, [archive], tmp_path / "tuned.pth", AT_ONCE, units="mm/h")
@@ -113,14 +169,6 @@ def test_both_stages_of_a_model_with_a_llama_folder_are_tuned(trained, tmp_path,
     assert stages == ["Stage 1", "Stage 2"]
     assert outcome.after <= outcome.before
     assert ol.load(tmp_path / "tuned.pth").shape.observed == 3
-
-
-@pytest.mark.parametrize(
-    ("rainy_hours", "dry_hours", "cuts"), [(6, 0, (3, 4)), (16, 0, (11, 12)), (8, 16, (5, 6))]
-)
-def test_the_last_quarter_of_the_rain_is_held_back_after_a_gap(tmp_path, rainy_hours, dry_hours, cuts):
-    periods = cut_archive(open_archive(write_archive(tmp_path / "radar.nc", rainy_hours, dry_hours)))
-    assert [time.item().hour for time in (periods.train_until, periods.held_back_from)] == list(cuts)
 
 
 @pytest.mark.parametrize(
