@@ -39,7 +39,8 @@ class Journal:
 
     def remove(self) -> None:
         """Delete the cases, and the folder unless it holds anything else."""
-        for path in self.folder.glob("case-*.json"):
+        # A kill may have left a draft.
+        for path in *self.folder.glob("case-*.json"), *self.folder.glob(".case-*.part"):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()

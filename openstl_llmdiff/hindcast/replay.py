@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,11 @@ from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES
 from openstl_llmdiff.inference import Nowcaster
 from openstl_llmdiff.methods.pysteps import COMPOSITE_OPTIONS, MOTION_FRAMES, STEPSError, run_steps
 from openstl_llmdiff.radar.conversion import Conversion
-from openstl_llmdiff.radar.frames import Frame, Radar
+from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.observation import Observation, observe
+from openstl_llmdiff.radar.screening import LONGEST_SETBACK, Screen
 from openstl_llmdiff.radar.selection import LATENESS
-from openstl_llmdiff.radar.times import after, locate, nominal_step, show
+from openstl_llmdiff.radar.times import after, locate, show
 
 # A case is dry if less than this share of its pixels has rain, at the issue time and at every lead time.
 # Clutter alone would make a rule of no rain at all useless.
@@ -36,6 +38,7 @@ class Replay:
     Args:
         model: What is scored.
         radar: The archive.
+        feed_step: The minutes between its frames.
         members: The size of each ensemble, by default the model's own.
         horizon: In minutes, by default the model's own.
         seed: Of the model's noise.
@@ -50,6 +53,7 @@ class Replay:
         self,
         model: Nowcaster,
         radar: Radar,
+        feed_step: float,
         members: int | None,
         horizon: float | None,
         seed: int,
@@ -62,19 +66,16 @@ class Replay:
         self.seed = seed
         self.thresholds = check_thresholds(thresholds)
         self.with_steps = with_steps
-        feed_step = nominal_step(radar.times)
-        if not (radar.dated and feed_step):
-            raise DataError(f"{radar.name} has no run of dated frames; give an archive of several hours.")
         self._feed_step = feed_step
-        self._linear: Callable[[Frame], Field]
         if model.scale is None:
             shortest = model.needs.minutes[0]
             self.step = feed_step * math.ceil(shortest / feed_step)
-            self.grid, self._linear = radar.grid, Frame.linear
+            self._conversion = None
+            self.grid = radar.grid
         else:
-            conversion = Conversion(radar, model.scale)
+            self._conversion = Conversion(radar, model.scale)
             self.step = model.scale.minutes
-            self.grid, self._linear = conversion.grid, conversion.linear
+            self.grid = self._conversion.grid
         self.pixel_km = self.grid.pixel_km
         self.lead_minutes = model.lead_minutes(self.step, horizon)
 
@@ -98,22 +99,30 @@ class Replay:
             "thresholds": list(self.thresholds),
         }
 
-    def fingerprint(self, time: np.datetime64) -> str | None:
-        """A hash of a case's newest frame and last truth, or None if they cannot be read."""
-        try:
-            first, last = self._read(time, [0, self.lead_minutes[-1]])
-        except DataError:
-            return None
-        return hashlib.sha256(first.tobytes() + last.tobytes()).hexdigest()
+    def fingerprint(self, time: np.datetime64) -> str:
+        """A hash that changes with a case's frames, and takes the reading of only two of them."""
+        radar = self._between(time, -self._lookback, self.lead_minutes[-1] + LATENESS * self._feed_step)
+        digest = hashlib.sha256(radar.times.tobytes())
+        for path in radar.files:
+            with suppress(OSError):  # an xarray is no file
+                status = path.stat()
+                digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        # These change with the reading options too.
+        for index in radar.times.searchsorted(time), -1:
+            with suppress(DataError):
+                digest.update(radar.frames[index].linear().tobytes())
+        return digest.hexdigest()
 
     def score(self, time: np.datetime64) -> Case:
         """Forecast from `time` and score that, or say why not."""
         case: Case = {"time": str(time)}
         try:
             observation = self._observe(time)
-            newest, *truths = self._read(time, [0, *self.lead_minutes])
+            past = self._steps_offsets() if self.with_steps else [0]
+            frames = self._read(time, [*past, *self.lead_minutes])
+            history, truths = frames[: len(past)], frames[len(past) :]
+            newest = history[-1]
             valid = _seen_in_all([newest, *truths])
-            history = self._read(time, self._steps_offsets()) if self.with_steps else []
         except DataError as error:
             return case | {"outcome": "faulty", "reason": str(error)}
         if all(_is_dry(frame, valid) for frame in (newest, *truths)):
@@ -134,22 +143,41 @@ class Replay:
             scorers["persistence"].add(newest[None], truth)
         return case | {"outcome": "scored"} | {name: scorer.result() for name, scorer in scorers.items()}
 
+    @property
+    def _lookback(self) -> float:
+        """Twice the model's history, in minutes, so that the time step is judged as in a live folder."""
+        return 2 * self.model.needs.history + self.step
+
+    def _between(self, time: np.datetime64, first_offset: float, last_offset: float) -> Radar:
+        """The archive from and to so many minutes after `time`."""
+        earliest, latest = after(time, np.array([first_offset, last_offset]))
+        first = self.radar.times.searchsorted(earliest)
+        end = self.radar.times.searchsorted(latest, side="right")
+        return replace(self.radar, frames=self.radar.frames[first:end], skipped=())
+
     def _observe(self, time: np.datetime64) -> Observation:
         """What the model would have been given at `time`. Later frames are cut off, so none can leak."""
-        # Twice the history lets the time step be judged as it is in a live folder.
-        earliest = after(time, np.array(-2 * self.model.needs.history - self.step))
-        first = np.searchsorted(self.radar.times, earliest)
-        end = np.searchsorted(self.radar.times, time, side="right")
-        known = replace(self.radar, frames=self.radar.frames[first:end], skipped=())
-        return observe(known, self.model.needs, time)
+        return observe(self._between(time, -self._lookback, 0), self.model.needs, time)
 
     def _read(self, time: np.datetime64, offsets: Sequence[float]) -> list[Field]:
-        """The frames so many minutes after `time`, on the model's grid."""
+        """The frames so many minutes after `time`, on the model's grid.
+
+        They are screened as the model's input is. A blank or frozen frame is no truth, nor fair to STEPS.
+        """
+        radar = self._between(time, offsets[0] - LONGEST_SETBACK, offsets[-1] + self._feed_step)
         wanted = after(time, np.array(offsets))
-        found = locate(self.radar.times, wanted, self._feed_step, LATENESS)
+        # Of frames with one time, the screen keeps the first if they agree.
+        times, first_with_time = np.unique(radar.times, return_index=True)
+        found = locate(times, wanted, self._feed_step, LATENESS)
         if (found < 0).any():
             raise DataError(f"There is no frame at {show(wanted[found < 0][0])}.")
-        return [self._linear(self.radar.frames[index]) for index in found]
+        chosen = first_with_time[found]
+        screen = Screen(radar)
+        if not screen.passes(chosen):
+            raise DataError(screen.faults[0])
+        if self._conversion is None:
+            return [screen.values(index) for index in chosen]
+        return [self._conversion.linear(radar.frames[index]) for index in chosen]
 
     def _steps_offsets(self) -> list[float]:
         """STEPS takes its frames from the lead-in, which every case has."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -32,12 +33,16 @@ from openstl_llmdiff.radar.arrays import from_xarray, is_xarray
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.opening import open_archive
 from openstl_llmdiff.radar.reading import Reading
-from openstl_llmdiff.radar.screening import as_warning
+from openstl_llmdiff.radar.screening import MOST_WARNINGS, as_warnings
 from openstl_llmdiff.radar.times import after, parse_time
 from openstl_llmdiff.reporting.hindcasts import for_result_file
 
 # A process with the dry cases may wait long for one with the wet. PyTorch would give up after 30 minutes.
 LONGEST_WAIT = timedelta(days=7)
+LOG_SECONDS = 60
+"""The time between two reports of progress, where they go to a file and not to a terminal."""
+LONE_SHARE = 0.1
+"""If this share of the frames has a gap on both sides, the feed has probably changed its step."""
 
 
 def hindcast(
@@ -92,7 +97,11 @@ def hindcast(
     with process_group():
         model = model if isinstance(model, Nowcaster) else load(model)
         radar = _open(inputs, reading or Reading(), model)
-        replay = Replay(model, radar, members, horizon, seed, thresholds, with_steps=baseline is not None)
+        feed_step = schedule.feed_step(radar.times)
+        if not (radar.dated and feed_step):
+            raise _refusal(radar, "has no run of dated frames; give an archive of several hours.")
+        with_steps = baseline is not None
+        replay = Replay(model, radar, feed_step, members, horizon, seed, thresholds, with_steps)
         times = schedule.issue_times(radar.times, replay.step, model.needs.history, replay.lead_minutes[-1])
         # Without a checkpoint's hash, nothing would tell an earlier run's weights from these.
         journal = Journal(out.with_suffix(".cases"), replay) if out and model.sha256 else None
@@ -126,7 +135,8 @@ def _score_on_all_ranks(
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     patient_group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT) if ranks > 1 else None
     tally = Tally(forecasters)
-    for time in tqdm(times[rank::ranks], unit="case", disable=None if rank == 0 else True, leave=False):
+    pace = {} if sys.stderr.isatty() else {"delay": LOG_SECONDS, "mininterval": LOG_SECONDS}
+    for time in tqdm(times[rank::ranks], unit="case", disable=rank > 0, leave=False, **pace):
         tally.add(score(time))
     if ranks == 1:
         return tally
@@ -141,9 +151,9 @@ def _result(replay: Replay, schedule: Schedule, tally: Tally) -> dict[str, Any]:
     scored = [case for case in cases if case["outcome"] == "scored"]
     dropped = [case for case in cases if "reason" in case]
     if not scored:
-        raise DataError(f"{replay.radar.name} has no case to score: {_why_none(replay, cases, dropped)}")
+        raise _refusal(replay.radar, f"has no case to score: {_why_none(replay, cases, dropped)}")
 
-    warnings = [as_warning(fault) for fault in replay.radar.skipped]
+    warnings = _archive_warnings(replay, schedule, dropped)
     for case in cases:
         if case["outcome"] == "failed":
             warnings.append(f"The case of {case['time']} is dropped for all, as {case['reason']}.")
@@ -169,6 +179,26 @@ def _result(replay: Replay, schedule: Schedule, tally: Tally) -> dict[str, Any]:
         "details": summaries,
         "by_case": for_result_file(scored, replay.forecasters, comparison["rival"]),
     }
+
+
+def _refusal(radar: Radar, fault: str) -> DataError:
+    """The files that were left out may be the cause, as when the newest has changed the grid."""
+    left_out = as_warnings(radar.skipped)
+    return DataError(" ".join([f"{radar.name} {fault}", *left_out[:1], *left_out[MOST_WARNINGS:]]))
+
+
+def _archive_warnings(replay: Replay, schedule: Schedule, dropped: Sequence[Case]) -> list[str]:
+    """Sentences on the parts of the archive that are not scored."""
+    warnings = as_warnings(replay.radar.skipped)
+    if faulty := [case for case in dropped if case["outcome"] == "faulty"]:
+        warnings.append(f"The first case with faulty frames is {faulty[0]['time']}: {faulty[0]['reason']}")
+    lone_frames = schedule.count_lone_frames(replay.radar.times, replay.step)
+    if lone_frames > LONE_SHARE * len(replay.radar.times):
+        warnings.append(
+            f"{lone_frames} frames lie more than {replay.step:g} minutes from any other, and give no case; "
+            "if the time step changes, score each period by itself with --from and --until."
+        )
+    return warnings
 
 
 def _why_none(replay: Replay, cases: Sequence[Case], dropped: Sequence[Case]) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.radar.selection import LATENESS
-from openstl_llmdiff.radar.times import MINUTE, Times
+from openstl_llmdiff.radar.times import MINUTE, Times, nominal_step
 
 LEAD_IN_MINUTES = 30
 """The least history before a stretch's first issue time, so that models are compared on the same cases."""
+_FRAMES_FOR_A_STEP = 6  # among fewer, most steps may be gaps
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Schedule:
             has_truth = since_first[-1] - since_first >= horizon - slack
             chosen += self._thinned(stretch[has_history & has_truth & self._covers(stretch)], slack)
         return chosen
+
+    def feed_step(self, times: Times) -> float | None:
+        """The minutes between frames from `start` to `until`, since a long archive may change its step."""
+        covered = times[self._covers(times)]
+        return nominal_step(covered if len(np.unique(covered)) >= _FRAMES_FOR_A_STEP else times)
+
+    def count_lone_frames(self, times: Times, step: float) -> int:
+        """How many frames from `start` to `until` have a gap on both sides, as in a slower feed."""
+        return sum(len(stretch) == 1 for stretch in _stretches(times[self._covers(times)], step)[1:-1])
 
     def count_gaps(self, times: Times, step: float) -> int:
         """How often the frames from `start` to `until` break off and go on later."""

@@ -11,6 +11,7 @@ import openstl_llmdiff as ol
 from openstl_llmdiff.checkpoints.format import write_checkpoint
 from openstl_llmdiff.cli import main
 from openstl_llmdiff.hindcast import hindcast
+from openstl_llmdiff.hindcast.journal import Journal
 from openstl_llmdiff.hindcast.replay import Replay
 from openstl_llmdiff.methods.pysteps import STEPSError
 from openstl_llmdiff.methods.rain.method import RainNowcast
@@ -78,7 +79,49 @@ def test_dry_spells_gaps_and_faulty_frames_are_counted_and_skipped(grid_free_dou
     stretches = archive_of(np.concatenate([0 * wet, wet[:1], wet, wet[:1], broken])).drop_isel(time=[6, 13])
     result = hindcast(grid_free_doubling, stretches, **SHORT)
     assert result["skipped"] == {"dry": 1, "faulty": 1, "failed": 0, "gaps": 2}
-    assert times_of(result) == ["01:40"] and "No pixel is covered" in result["dropped"][0]["reason"]
+    assert times_of(result) == ["01:40"] and "Every pixel of" in result["dropped"][0]["reason"]
+    assert result["dropped"][0]["reason"] in result["warnings"][0]
+
+
+@pytest.mark.parametrize("fault", ["suddenly empty", "repeats the picture", "with different values"])
+def test_a_frame_that_the_feed_got_wrong_is_no_truth(fault, grid_free_doubling, archive):
+    if fault == "with different values":
+        archive = xr.concat([archive, 2 * archive.isel(time=[9]).drop_attrs()], "time")
+    else:
+        archive.rain[9] = 0 if fault == "suddenly empty" else archive.rain.values[8]
+    result = hindcast(grid_free_doubling, archive, **SHORT)
+    assert times_of(result) == ["00:30", "00:50"] and fault in result["dropped"][0]["reason"]
+
+
+def test_copies_and_late_frames_change_no_score(grid_free_doubling, archive):
+    clean = hindcast(grid_free_doubling, archive, **SHORT)
+    lateness = np.array([0, 0, 0, 0, 40, 0, 70, 0, 0, 50], "timedelta64[s]")
+    late = archive.assign_coords(time=archive.time + lateness)
+    result = hindcast(grid_free_doubling, xr.concat([late, late], "time"), **SHORT)
+    assert result["cases"] == 3 and result["persistence"] == clean["persistence"]
+
+
+def test_a_period_at_another_step_is_named_and_can_be_scored_by_itself(grid_free_doubling):
+    radar = archive_of(np.random.default_rng(0).gamma(1, 3, (30, 16, 16)))
+    minutes = np.concatenate([5 * np.arange(20), 100 + 10 * np.arange(10)]).astype("timedelta64[m]")
+    radar["time"] = radar.time.values[0] + minutes
+    assert "8 frames lie more than 5 minutes" in hindcast(grid_free_doubling, radar, **SHORT)["warnings"][0]
+    later = hindcast(grid_free_doubling, radar, start="2024-06-01T02:10", **SHORT)
+    assert later["settings"]["minutes"] == 10 and times_of(later) == ["02:10", "02:30", "02:50"]
+
+
+def test_a_new_grid_that_hides_the_archive_is_explained(grid_free_doubling, archive, tmp_path):
+    for index in range(9):
+        archive.isel(time=[index]).to_netcdf(tmp_path / f"{index}.nc")
+    archive.isel(time=[9], x=slice(8)).to_netcdf(tmp_path / "9.nc")
+    with pytest.raises(ol.InputError, match=r"9\.nc has no run .* another grid .* In all, 9 files"):
+        hindcast(grid_free_doubling, tmp_path, **SHORT)
+
+
+def test_progress_reaches_a_log_file(grid_free_doubling, archive, monkeypatch, capsys):
+    monkeypatch.setattr("openstl_llmdiff.hindcast.run.LOG_SECONDS", 0)
+    hindcast(grid_free_doubling, archive, **SHORT)
+    assert "3/3" in capsys.readouterr().err
 
 
 def test_a_case_on_which_steps_fails_is_named_and_dropped_for_all(grid_free_doubling, archive, monkeypatch):
@@ -133,6 +176,20 @@ def test_a_killed_run_repeats_only_what_has_changed(
     assert len(scored) == 3 + again
     assert json.loads(out.read_text()) == result == hindcast(grid_free_doubling, archive, **options)
     assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_killed_run_scores_a_case_again_if_any_of_its_files_is_replaced(
+    grid_free_doubling, archive, tmp_path, monkeypatch
+):
+    for index in range(10):
+        archive.isel(time=[index]).to_netcdf(tmp_path / f"{index}.nc")
+    grid_free_doubling.sha256, out = "a", tmp_path / "out.json"
+    monkeypatch.setattr(Journal, "remove", lambda journal: None)
+    before = hindcast(grid_free_doubling, tmp_path, out, **SHORT)
+    archive.rain[4] *= 1.1
+    archive.isel(time=[4]).to_netcdf(tmp_path / "4.nc")
+    after = hindcast(grid_free_doubling, tmp_path, out, **SHORT)
+    assert after == hindcast(grid_free_doubling, tmp_path, **SHORT) != before
 
 
 @pytest.mark.parametrize(
