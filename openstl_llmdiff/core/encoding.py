@@ -12,6 +12,12 @@ if TYPE_CHECKING:
 
 Values = TypeVar("Values")
 
+CODES = "codes"
+"""The `units` of values that are codes on 0..255."""
+
+TOP_CODE = 255
+"""The code that 1 stands for on the 0..1 scale of tiled models and of published scores."""
+
 MISSING = 255
 """The code of an observed pixel that no radar covered. In a forecast it is an ordinary value."""
 LAST_DRY_CODE = 5

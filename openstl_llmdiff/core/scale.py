@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from openstl_llmdiff.core.checks import require_choice
-from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
+from openstl_llmdiff.core.encoding import MISSING, TOP_CODE, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.units import QUANTITIES, Units
 
@@ -21,14 +21,18 @@ if TYPE_CHECKING:
 
 def to_unit(codes: Tensor) -> Tensor:
     """Observed codes -> float32 on 0..1, with missing pixels dry."""
-    values = codes.float().masked_fill(codes == MISSING, 0)
+    return forecast_to_unit(codes.float().masked_fill(codes == MISSING, 0))
+
+
+def forecast_to_unit(codes: Tensor) -> Tensor:
+    """Float codes -> the 0..1 scale, where 255 is rain like any other."""
     # CUDA would multiply by a Python scalar's reciprocal, and `to_codes` could not undo that rounding.
-    return values / values.new_full((), 255)
+    return codes / codes.new_full((), TOP_CODE)
 
 
 def to_codes(unit: Tensor) -> Tensor:
     """Values on 0..1 -> float32 codes, clipped to 0..255 and not rounded."""
-    return (unit.float() * 255).clamp(0, 255)
+    return (unit.float() * TOP_CODE).clamp(0, TOP_CODE)
 
 
 @dataclass(frozen=True)

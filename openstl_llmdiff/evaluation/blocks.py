@@ -9,13 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.core.encoding import MISSING
+from openstl_llmdiff.core.encoding import MISSING, TOP_CODE
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import to_codes
 from openstl_llmdiff.products.ensemble import member_mean
-
-TOP_CODE = 255
-"""Errors in codes are divided by this, to be on the 0..1 scale of published scores."""
 
 # Pixels of one member in a block: what a CPU's cache holds, and what keeps a GPU busy between launches.
 # They do not depend on the ensemble's size, so that sums are taken in the same order for any.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.evaluation.blocks import TOP_CODE
+from openstl_llmdiff.core.encoding import TOP_CODE
 from openstl_llmdiff.evaluation.protocols import THRESHOLDS, Protocol
 from openstl_llmdiff.evaluation.totals import Arrays, ratios
 

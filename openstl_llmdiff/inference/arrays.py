@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from openstl_llmdiff.core.encoding import VIL_CURVE
+from openstl_llmdiff.core.encoding import CODES, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.units import Units
@@ -11,8 +11,6 @@ from openstl_llmdiff.methods.horizon import as_codes, as_frames
 from openstl_llmdiff.products.forecast import Forecast
 from openstl_llmdiff.radar.arrays import from_array
 from openstl_llmdiff.radar.frames import Radar
-
-CODES = "codes"
 
 
 def are_model_codes(

@@ -18,7 +18,7 @@ from torch import Tensor
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.encoding import VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
-from openstl_llmdiff.core.scale import to_codes
+from openstl_llmdiff.core.scale import forecast_to_unit, to_codes
 from openstl_llmdiff.core.seeds import derive_seed
 from openstl_llmdiff.core.settings import Settings, section
 from openstl_llmdiff.methods.base import Untrained
@@ -150,7 +150,7 @@ class _Pysteps(Untrained):
         samples = to_codes(observed[:, -MOTION_FRAMES:, 0]).cpu().double().numpy()
         forecasts = [self._nowcast(codes, name, sampling) for codes, name in zip(samples, ids, strict=True)]
         codes = torch.from_numpy(np.stack(forecasts)).unsqueeze(3)
-        return {"forecast": (codes / 255).to(observed)}
+        return {"forecast": forecast_to_unit(codes).to(observed)}
 
 
 class PystepsExtrapolation(_Pysteps):

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from openstl_llmdiff.core.encoding import CODES
 from openstl_llmdiff.core.errors import DataError
+from openstl_llmdiff.core.scale import forecast_to_unit
 from openstl_llmdiff.core.settings import Settings
 from openstl_llmdiff.methods.base import Untrained
 from openstl_llmdiff.methods.sampling import Sampling
-
-CODES = "codes"
-"""The `units` of forecasts that are stored as codes on 0..255."""
 
 
 class SavedForecasts(Untrained):
@@ -57,8 +56,7 @@ class SavedForecasts(Untrained):
             values = self.scale.from_physical(values)
         codes = torch.from_numpy(values.astype(np.float32)).to(observed.device)
         codes = codes.reshape(*codes.shape[:3], *observed.shape[2:])
-        # CUDA would multiply by a Python scalar's reciprocal, which can land just below a threshold.
-        return {"forecast": codes / codes.new_full((), 255)}
+        return {"forecast": forecast_to_unit(codes)}
 
     def _check_layout(self, stored_shape: tuple[int, ...], ids: Sequence[str]) -> None:
         shape = self.shape

@@ -13,9 +13,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
+from openstl_llmdiff.core.encoding import CODES
 from openstl_llmdiff.core.files import claim_output, writing
 from openstl_llmdiff.core.scale import to_codes
-from openstl_llmdiff.methods.saved import CODES
 from openstl_llmdiff.radar.signature import SIGNATURE
 
 

@@ -7,7 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.evaluation.blocks import TOP_CODE, Block
+from openstl_llmdiff.core.encoding import TOP_CODE
+from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.specs import ScoreSpec
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 from openstl_llmdiff.products.ensemble import member_mean

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.evaluation.blocks import TOP_CODE, Block
+from openstl_llmdiff.core.encoding import TOP_CODE
+from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.specs import ScoreSpec
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from openstl_llmdiff.evaluation.blocks import TOP_CODE, Block
+from openstl_llmdiff.core.encoding import TOP_CODE
+from openstl_llmdiff.evaluation.blocks import Block
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openstl_llmdiff.core.checks import require_count, require_share
+from openstl_llmdiff.core.encoding import TOP_CODE
 from openstl_llmdiff.core.errors import ConfigError
 
-TOP_CODE = 255  # The code that 1 stands for.
 # The weights of each pooled CRPS, against that of single pixels.
 MEAN_POOLED_WEIGHT = 0.3
 MAX_POOLED_WEIGHT = 0.7
