@@ -1,7 +1,5 @@
 """Bringing frames to a model's quantity and pixel size, as codes."""
 
-from dataclasses import replace
-
 import numpy as np
 from einops import reduce
 from numpy.typing import NDArray
@@ -9,10 +7,9 @@ from numpy.typing import NDArray
 from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.scale import Scale
-from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
+from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.radar.frames import Frame, Part, Radar
 from openstl_llmdiff.radar.grid import Grid
-from openstl_llmdiff.radar.reading import option
 
 PIXEL_TOLERANCE = 0.3
 """The share by which an averaged pixel may differ from the model's."""
@@ -31,17 +28,12 @@ class Conversion:
     """
 
     def __init__(self, radar: Radar, scale: Scale) -> None:
-        for units, source in {frame.units: frame.source for frame in radar.frames}.items():
-            if not units.converts_to(scale.quantity):
-                other_way = "" if units.coded else f", or correct the units with {option('units')}"
-                raise DataError(
-                    f"{source} holds {units}, which cannot be converted to the model's "
-                    f"{Units(scale.quantity)}; use a model trained on that quantity{other_way}."
-                )
+        for frame in radar.frames:
+            frame.require_quantity(scale.quantity)
         self.scale = scale
         self.factor = averaging_factor(radar.grid, scale.pixel_km, radar.name)
         self.grid = radar.grid.coarsened(self.factor)
-        self.units = self._units(radar.frames[-1])
+        self.units = radar.frames[-1].in_terms_of(scale.quantity).units
         self._radar_grid = radar.grid
 
     @property
@@ -61,7 +53,7 @@ class Conversion:
         if part is not None:
             rows, columns = (slice(cut.start * self.factor, cut.stop * self.factor) for cut in part)
             part = rows, columns
-        values = frame._replace(units=self._units(frame)).linear(part)
+        values = frame.in_terms_of(self.scale.quantity).linear(part)
         return block_means(values, self.factor)
 
     def whole_codes(self, frame: Frame, part: Part | None = None) -> NDArray[np.uint8]:
@@ -69,12 +61,6 @@ class Conversion:
         if frame.units.coded and self.factor == 1:
             return frame.read(part).astype(np.uint8)
         return round_codes(observed_codes(self.linear(frame, part)))
-
-    def _units(self, frame: Frame) -> Units:
-        # A reflectivity model's codes stand for dBZ, whatever rain the local Z-R relation makes of them.
-        if self.scale.quantity == "reflectivity":
-            return replace(frame.units, zr=MARSHALL_PALMER)
-        return frame.units
 
 
 def observed_codes(linear: NDArray[np.floating]) -> NDArray[np.floating]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import DataError, InputError
-from openstl_llmdiff.core.units import Units
+from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
 from openstl_llmdiff.radar.coding import Coding
 from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.plausibility import check_values, sample_of
@@ -68,12 +68,19 @@ class Frame(NamedTuple):
                 linear[block] = _to_linear(stored[block], self.coding, self.units)
         return linear
 
+    def in_terms_of(self, quantity: str) -> Self:
+        """A reflectivity model's values stand for dBZ, whatever rain the local Z-R relation makes of them."""
+        if quantity != "reflectivity":
+            return self
+        return self._replace(units=replace(self.units, zr=MARSHALL_PALMER))
+
     def require_quantity(self, quantity: str) -> None:
         """Refuse a frame whose values cannot be converted to `quantity`."""
         if not self.units.converts_to(quantity):
+            other_way = "" if self.units.coded else f", or correct the units with {option('units')}"
             raise DataError(
                 f"{self.source} holds {self.units}, which cannot be converted to {Units(quantity)}; "
-                f"use a model trained on that quantity, or correct the units with {option('units')}."
+                f"use a model trained on that quantity{other_way}."
             )
 
     def _stored(self, part: Part | None) -> np.ndarray:

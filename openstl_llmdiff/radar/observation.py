@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.core.needs import InputNeeds
-from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
+from openstl_llmdiff.core.units import Units
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.reading import option
@@ -75,7 +75,7 @@ def observe(radar: Radar, needs: InputNeeds, issue_time: np.datetime64 | None = 
     if issue_time is None and not radar.dated:
         # Without dates, nothing in a forecast could show that it starts from an earlier frame.
         issue_time = radar.times[-1]
-    screen = Screen(_in_terms_of(radar, needs))
+    screen = Screen(replace(radar, frames=[frame.in_terms_of(needs.quantity) for frame in radar.frames]))
     chosen, minutes = _sound_frames(screen, needs, issue_time)
 
     frames = [screen.radar.frames[index] for index in chosen]
@@ -126,14 +126,6 @@ def _is_lost(times: Times, remaining: Times, issue_time: np.datetime64 | None) -
     if issue_time is not None:
         return issue_time in times and issue_time not in remaining
     return bool((times[-1] - remaining[-1]) / MINUTE > LONGEST_SETBACK)
-
-
-def _in_terms_of(radar: Radar, needs: InputNeeds) -> Radar:
-    """A reflectivity model's values stand for dBZ, whatever rain the local Z-R relation makes of them."""
-    if needs.quantity != "reflectivity":
-        return radar
-    frames = [frame._replace(units=replace(frame.units, zr=MARSHALL_PALMER)) for frame in radar.frames]
-    return replace(radar, frames=frames)
 
 
 def _check_pixel(radar: Radar, needs: InputNeeds) -> None:
