@@ -1,14 +1,15 @@
 """The quantities that radar comes in, and the way from each to linear units: mm/h, or kg/m² for VIL."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class Quantity(NamedTuple):
+class QuantityKind(NamedTuple):
     """How a quantity is named in pictures and in CF files."""
 
     title: str
@@ -20,18 +21,26 @@ class Quantity(NamedTuple):
 
 
 QUANTITIES = {
-    "vil": Quantity("Vertically integrated liquid", "kg/m²", "kg m-2", None, (0.15, 0.75, 3.5, 12)),
-    "rain_rate": Quantity("Rain rate", "mm/h", "mm h-1", "lwe_precipitation_rate", (0.5, 2, 10, 30)),
-    "accumulation": Quantity(
+    "vil": QuantityKind("Vertically integrated liquid", "kg/m²", "kg m-2", None, (0.15, 0.75, 3.5, 12)),
+    "rain_rate": QuantityKind("Rain rate", "mm/h", "mm h-1", "lwe_precipitation_rate", (0.5, 2, 10, 30)),
+    "accumulation": QuantityKind(
         "Accumulation", "mm", "mm", "lwe_thickness_of_precipitation_amount", (0.1, 0.5, 1)
     ),
-    "reflectivity": Quantity(
+    "reflectivity": QuantityKind(
         "Reflectivity", "dBZ", "dBZ", "equivalent_reflectivity_factor", (20, 30, 40, 45)
     ),
 }
 MARSHALL_PALMER = (200.0, 1.6)
 DRY_DBZ = -32.0
 """Stands for no rain, whose logarithm is not finite."""
+
+ROUNDING = 1e-3
+"""Interpolation and unpacking may leave a dry pixel this far below zero."""
+
+# No radar measures anything beyond these. 95.5 dBZ is the byte 255 on the usual scale of half steps from -32.
+_LOWEST_DBZ, _HIGHEST_DBZ = -100, 95
+_HIGHEST_LINEAR = 5000
+_USUAL_FILL = 999
 
 _MILLIMETRES = {"mm": 1.0, "millimeter": 1, "millimetre": 1, "kgm-2": 1, "kg/m2": 1, "cm": 10, "m": 1000}
 _MILLIMETRES |= {"in": 25.4, "inch": 25.4, "inche": 25.4}
@@ -66,9 +75,9 @@ class Units:
     def is_possible(self, values: NDArray[np.floating]) -> NDArray[np.bool_]:
         """False for NaN, and for a fill value that the file does not declare, such as -999 or 999."""
         if self.quantity == "reflectivity":
-            # 95.5 is the byte 255 on the usual scale of half a dBZ from -32.
-            return ((values >= -100) & (values < 95)) | np.isneginf(values)
-        return (values > -1e-3 / self._to_linear) & (values < 5000 / self._to_linear) & (values != 999)
+            return ((values >= _LOWEST_DBZ) & (values < _HIGHEST_DBZ)) | np.isneginf(values)
+        lowest, highest = -ROUNDING / self._to_linear, _HIGHEST_LINEAR / self._to_linear
+        return (values > lowest) & (values < highest) & (values != _USUAL_FILL)
 
     def to_linear(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
         """Stored values -> mm/h, or kg/m² for VIL."""
@@ -102,6 +111,12 @@ class Units:
         if self.quantity == "accumulation" and self.minutes:
             return f"accumulation in {units} per {self.minutes:g} minutes"
         return f"{'VIL' if self.quantity == 'vil' else self.quantity.replace('_', ' ')} in {units}"
+
+
+def stated_zr(metadata: Mapping[Any, Any]) -> tuple[float, float]:
+    """The Z-R relation that pysteps' metadata state as `zr_a` and `zr_b`, or else Marshall and Palmer's."""
+    a, b = MARSHALL_PALMER
+    return float(metadata.get("zr_a", a)), float(metadata.get("zr_b", b))
 
 
 def parse_units(text: str, names: str = "") -> Units | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from openstl_llmdiff.core.checks import require_count
 from openstl_llmdiff.core.errors import ConfigError, DataError
-from openstl_llmdiff.core.units import MARSHALL_PALMER, Units
+from openstl_llmdiff.core.units import ROUNDING, Units, stated_zr
 from openstl_llmdiff.inference.memory import room_for
 from openstl_llmdiff.inference.nowcaster import Nowcaster, load, log_input
 from openstl_llmdiff.methods.horizon import as_frames
@@ -19,7 +19,7 @@ from openstl_llmdiff.radar.grid import Grid
 from openstl_llmdiff.radar.observation import observe
 
 QUANTITY_OF_UNIT = {"mm/h": "rain_rate", "mm": "accumulation", "dBZ": "reflectivity"}
-ROUNDING = 1e-3  # Resampled fields can dip this far below zero.
+
 
 Map = Callable[[np.ndarray], np.ndarray]
 
@@ -146,8 +146,8 @@ class _Storage:
         unit, self.transform = metadata.get("unit"), metadata.get("transform")
         if unit not in QUANTITY_OF_UNIT:
             raise DataError(f"metadata has the unit {unit!r}; give mm/h, mm or dBZ, as pysteps does.")
-        zr = float(metadata.get("zr_a", MARSHALL_PALMER[0])), float(metadata.get("zr_b", MARSHALL_PALMER[1]))
-        self.units = Units(QUANTITY_OF_UNIT[unit], minutes=float(metadata.get("accutime") or timestep), zr=zr)
+        minutes = float(metadata.get("accutime") or timestep)
+        self.units = Units(QUANTITY_OF_UNIT[unit], minutes=minutes, zr=stated_zr(metadata))
         # In pysteps, the unit "dBZ" is linear Z, and only its transform "dB" makes decibels of it.
         self.is_z = unit == "dBZ"
         self.apply, self.undo = _transform(metadata)

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.units import MARSHALL_PALMER, Units, parse_units
+from openstl_llmdiff.core.units import ROUNDING, Units, parse_units, stated_zr
 from openstl_llmdiff.products.ensemble import with_member_axis
 from openstl_llmdiff.products.forecast import Forecast, LeadTime, Provenance
 from openstl_llmdiff.products.times import lead_minutes_of
@@ -24,9 +24,6 @@ OBSERVED_MINUTES = 60
 
 PYSTEPS_TRANSFORMS = ("dB", "BoxCox", "log", "NQT", "sqrt")
 """pysteps' metadata keeps the unit mm/h for values that have one of these."""
-
-ROUNDING = 1e-3
-"""Interpolation and unpacking may leave a dry pixel this far below zero."""
 
 
 def as_forecast(ensemble: Ensemble, observed: xr.DataArray | None = None) -> Forecast:
@@ -115,9 +112,7 @@ def units_of(values: xr.DataArray, step: float, default: str | None = None) -> U
             f"The values of {name} have pysteps' {attributes['transform']} transform; "
             "undo it, as pysteps.utils.to_rainrate does."
         )
-    a, b = MARSHALL_PALMER
-    zr = float(attributes.get("zr_a", a)), float(attributes.get("zr_b", b))
-    return replace(units, minutes=step, zr=zr)
+    return replace(units, minutes=step, zr=stated_zr(attributes))
 
 
 def to_linear(values: np.ndarray, units: Units) -> np.ndarray:

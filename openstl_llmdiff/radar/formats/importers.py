@@ -4,7 +4,6 @@ import contextlib
 import io
 import tempfile
 import warnings
-from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from openstl_llmdiff.core.errors import ConfigError
+from openstl_llmdiff.core.units import stated_zr
 from openstl_llmdiff.radar.axes import image_grid, plain_grid
 from openstl_llmdiff.radar.cf import CODED
 from openstl_llmdiff.radar.coding import Coding
@@ -52,21 +52,16 @@ def open_file(file: RadarFile, reading: Reading, time: np.datetime64 | None = No
     if importer == "mrms_grib":
         options.setdefault("window_size", 1)
     values, metadata = _import(file, importer, options)
+    minutes = float(metadata.get("accutime") or 0) or None
     return one_frame(
         file,
         reading,
         _grid(values.shape, metadata, reading, file),
         partial(_read, file, importer, options),
-        reading.units_of(file, metadata.get("unit"), **_stated_conversion(metadata)),
+        reading.units_of(file, metadata.get("unit"), minutes=minutes, zr=stated_zr(metadata)),
         Coding(),
         time,
     )
-
-
-def _stated_conversion(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Units` that pysteps' metadata give."""
-    zr = {"zr": (float(metadata["zr_a"]), float(metadata["zr_b"]))} if "zr_a" in metadata else {}
-    return {"minutes": float(metadata.get("accutime") or 0) or None, **zr}
 
 
 def _read(file: RadarFile, importer: str, options: dict[str, Any]) -> np.ndarray:
