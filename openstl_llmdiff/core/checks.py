@@ -1,9 +1,15 @@
 """Checks on single values of a config or a call. Each refuses a value by its name."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 from openstl_llmdiff.core.errors import ConfigError
+
+
+def is_positive_number(value: object) -> bool:
+    """Whether `value` is a finite number above 0. True is not one."""
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from openstl_llmdiff.core.checks import require_choice
+from openstl_llmdiff.core.checks import is_positive_number, require_choice
 from openstl_llmdiff.core.encoding import MISSING, TOP_CODE, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.units import QUANTITIES, Units
@@ -57,7 +55,7 @@ class Scale:
         require_choice("The scale's quantity", self.quantity, QUANTITIES)
         for name in ("minutes", "pixel_km"):
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            if not is_positive_number(value):
                 raise ConfigError(f"The scale's {name} is {value!r}; give a positive number.")
             # A checkpoint holds plain data, which a NumPy scalar is not.
             object.__setattr__(self, name, float(value))

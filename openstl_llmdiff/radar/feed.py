@@ -1,6 +1,5 @@
 """The latest frames of a folder that a radar keeps filling. Only the newest files are opened."""
 
-import math
 import os
 import re
 from contextlib import suppress
@@ -9,6 +8,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from openstl_llmdiff.core.checks import is_positive_number
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.radar.frames import Radar
@@ -58,7 +58,7 @@ def observe_files(
         DataError: If the files cannot serve the method, or the feed is stale.
         ConfigError: If `max_age` is not a positive number.
     """
-    if max_age is not None and not 0 < max_age < math.inf:
+    if max_age is not None and not is_positive_number(max_age):
         raise ConfigError(f"--max-age is {max_age:g}; give a positive number of minutes.")
     feed = _Feed(inputs, replace(reading or Reading(), scale=needs.scale), issue_time)
     observation = None

@@ -1,12 +1,12 @@
 """What a user says about files that do not say it themselves."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
+from openstl_llmdiff.core.checks import is_positive_number
 from openstl_llmdiff.core.errors import ConfigError, DataError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.core.units import QUANTITIES, Units, parse_units
@@ -58,7 +58,7 @@ class Reading:
             raise ConfigError(f"zr is {self.zr!r}; give a and b of Z = a R^b.")
         for name, values in {"pixel_km": [self.pixel_km], "minutes": [self.minutes], "zr": self.zr}.items():
             for value in values or ():
-                if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                if value is not None and not is_positive_number(value):
                     raise ConfigError(f"{option(name)} has {value!r}; give a positive number.")
         for name, value in {"nodata": self.nodata, "undetect": self.undetect}.items():
             if value is not None and not isinstance(value, Real):
