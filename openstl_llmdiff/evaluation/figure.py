@@ -10,15 +10,13 @@ import numpy as np
 
 from openstl_llmdiff.core.encoding import MISSING
 from openstl_llmdiff.core.errors import DataError
-from openstl_llmdiff.core.files import refuse_foreign, replacing
+from openstl_llmdiff.core.files import refuse_foreign, writing
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.products.colours import BOTTOM, MIN_WIDTH, colour_scale, draw_key, figure_box
+from openstl_llmdiff.radar.signature import SIGNATURE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_SOFTWARE = "openstl-llmdiff"
-"""What a PNG of ours names as its maker. By that, a later run knows that it may replace the file."""
 
 # In inches: a frame's longer side, the gap between frames, the times above a row, and the margins.
 _PANEL, _GAP, _TIME_LABEL, _LEFT, _TOP, _TITLE_MARGIN = 1.6, 0.06, 0.3, 0.45, 0.35, 0.15
@@ -97,18 +95,15 @@ def save_figure(figure: Figure, path: Path) -> None:
         InputError: Somebody else's file is at `path`, or it cannot be written.
     """
     check_figure_path(path)
-    try:
-        with replacing(path) as draft:
-            figure.savefig(draft, format="png", metadata={"Software": _SOFTWARE})
-    except OSError as error:
-        raise DataError(f"{path} cannot be written ({error.strerror}); choose another place.") from error
+    with writing(path) as draft:
+        figure.savefig(draft, format="png", metadata={"Software": SIGNATURE})
 
 
 def _is_our_figure(path: Path) -> bool:
     from PIL import Image
 
     with Image.open(path) as image:
-        return image.info.get("Software") == _SOFTWARE
+        return image.info.get("Software") == SIGNATURE
 
 
 def _wrap(text: str, letters: int) -> str:

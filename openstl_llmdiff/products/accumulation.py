@@ -83,7 +83,7 @@ def accumulate(
         dims=("member", axis.dim, *ensemble.dims[2:]),
         coords={**kept, **axis.coordinates},
         name=f"accumulation{period_suffix(minutes)}",
-        attrs=total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"},
+        attrs=total_attributes(minutes, axis.dim),
     )
     result.attrs |= {key: rates.attrs[key] for key in _KEPT_ATTRIBUTES if key in rates.attrs}
     return result if "member" in rates.dims else result.isel(member=0, drop=True)
@@ -94,10 +94,13 @@ def period_suffix(minutes: float) -> str:
     return f"_{minutes:g}min".replace(".", "p")
 
 
-def total_attributes(minutes: float) -> dict[str, str]:
-    """CF's attributes of a rain total over `minutes`."""
-    kind = QUANTITIES["accumulation"]
-    return {"long_name": f"rain in {minutes:g} minutes", "units": kind.cf_units}
+def total_attributes(minutes: float, time_dim: str) -> dict[str, str]:
+    """CF's attributes of rain totals over `minutes` each, along the axis `time_dim`."""
+    return {
+        "long_name": f"rain in {minutes:g} minutes",
+        "units": QUANTITIES["accumulation"].cf_units,
+        "cell_methods": f"{time_dim}: sum",
+    }
 
 
 def period_ends(minutes: float, lead_minutes: Sequence[float]) -> tuple[float, ...]:

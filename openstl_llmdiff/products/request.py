@@ -178,7 +178,7 @@ class Request:
             raise ConfigError(f"Every total reaches {min(thresholds):g} mm; choose thresholds above 0.")
         ends, suffix = period_ends(minutes, forecast.lead_minutes), period_suffix(minutes)
         axis = time_axis(forecast.issue_time, ends, period=minutes, suffix=suffix)
-        attributes = total_attributes(minutes) | {"cell_methods": f"{axis.dim}: sum"}
+        attributes = total_attributes(minutes, axis.dim)
         units = replace(forecast.units, quantity="accumulation", minutes=minutes)
         quantiles = tuple(self.quantiles)
         return Quantity(

@@ -8,8 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from openstl_llmdiff.core.errors import DataError
-
-MINUTE = np.timedelta64(60, "s")
+from openstl_llmdiff.radar.times import MINUTE, after
 
 
 class TimeAxis(NamedTuple):
@@ -22,7 +21,7 @@ class TimeAxis(NamedTuple):
 
 def valid_time(issue_time: np.datetime64, minutes: float | np.ndarray) -> np.ndarray:
     """The times that lie `minutes` after the issue time, to the second."""
-    return issue_time.astype("datetime64[s]") + np.rint(np.multiply(minutes, 60)).astype("timedelta64[s]")
+    return after(issue_time.astype("datetime64[s]"), np.asarray(minutes))
 
 
 def time_text(issue_time: np.datetime64 | None, minutes: float) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from openstl_llmdiff.radar.files import NotObservedError
 
 SIGNATURE = "openstl-llmdiff"
-"""The `source` attribute of a forecast's NetCDF file and GeoTIFFs, and the comment of its GIF."""
+"""What our files name as their maker: the `source` of NetCDF and GeoTIFF, a GIF's comment, and so on."""
 
 
 class OwnForecastError(NotObservedError):

@@ -13,8 +13,9 @@ import torch
 
 from openstl_llmdiff.evaluation.rain_blocks import ROUGHNESS_KM, TILE_KM, MeanFrame, RainBlock
 from openstl_llmdiff.evaluation.scores.calibration import brier_scores, reliability_diagram
+from openstl_llmdiff.evaluation.scores.contingency import contingency_scores
 from openstl_llmdiff.evaluation.scores.fss import window_counts
-from openstl_llmdiff.evaluation.scores.thresholds import at_thresholds, contingency_scores, spell
+from openstl_llmdiff.evaluation.scores.thresholds import at_thresholds, spell
 from openstl_llmdiff.evaluation.specs import ScoreSpec
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 

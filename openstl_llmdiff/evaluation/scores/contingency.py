@@ -43,6 +43,16 @@ def detection_scores(protocol: Protocol, totals: Arrays) -> Arrays:
     return {name: over_leads(protocol, ratios, counts, observed) for name, counts in fractions.items()}
 
 
+def contingency_scores(protocol: Protocol, totals: Arrays) -> Arrays:
+    """Turn the counts `hits`, `forecast` and `observed` into `csi` and the `detection_scores`."""
+    hits, observed = totals["hits"], totals["observed"]
+    either = totals["forecast"] + observed - hits
+    return {
+        "csi": over_leads(protocol, ratios, [hits, either], observed),
+        **detection_scores(protocol, totals),
+    }
+
+
 class CSI(LeadAccumulator):
     """The critical success index."""
 

@@ -11,9 +11,8 @@ from openstl_llmdiff.core.encoding import LAST_DRY_CODE, MISSING
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.scale import Scale
 from openstl_llmdiff.evaluation.blocks import Block
-from openstl_llmdiff.evaluation.counts import over_leads
 from openstl_llmdiff.evaluation.protocols import Protocol
-from openstl_llmdiff.evaluation.scores.contingency import detection_scores
+from openstl_llmdiff.evaluation.scores.contingency import contingency_scores
 from openstl_llmdiff.evaluation.specs import ScoreSpec
 from openstl_llmdiff.evaluation.totals import Arrays, LeadAccumulator, ratios
 
@@ -37,16 +36,6 @@ def at_thresholds(scores: Arrays, thresholds: Sequence[float]) -> Arrays:
         f"{name}_at_{spell(threshold)}": value
         for name, values in scores.items()
         for threshold, value in zip(thresholds, values, strict=True)
-    }
-
-
-def contingency_scores(protocol: Protocol, totals: Arrays) -> Arrays:
-    """Turn the counts `hits`, `forecast` and `observed` into `csi` and the `detection_scores`."""
-    hits, observed = totals["hits"], totals["observed"]
-    either = totals["forecast"] + observed - hits
-    return {
-        "csi": over_leads(protocol, ratios, [hits, either], observed),
-        **detection_scores(protocol, totals),
     }
 
 
