@@ -134,10 +134,9 @@ class BaseMethod(nn.Module, ABC):
             return self.precision == "bf16"
         if self.device.type == "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
-        has_instructions = self.device.type == "cpu" and torch.cpu.get_capabilities().get(
-            "avx512_bf16", False
-        )
-        return has_instructions and self.gains_from_cpu_bf16
+        if self.device.type != "cpu" or not self.gains_from_cpu_bf16:
+            return False
+        return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
     @property
     def gains_from_cpu_bf16(self) -> bool:

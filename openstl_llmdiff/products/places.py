@@ -43,9 +43,8 @@ def read_places(path: str | Path) -> Places:
         DataError: The file cannot be read, or a place has no name of its own or no position.
     """
     path = Path(path).expanduser()
-    read = {".csv": _csv_places, ".geojson": _geojson_places, ".json": _geojson_places}.get(
-        path.suffix.lower()
-    )
+    readers = {".csv": _csv_places, ".geojson": _geojson_places, ".json": _geojson_places}
+    read = readers.get(path.suffix.lower())
     if read is None:
         raise DataError(f"{path} is not a .csv or .geojson file; give the places as one of those.")
     return _checked(read(_text(path), path), path)

@@ -120,7 +120,8 @@ def image_grid(
         dims, units, factor = ("lat", "lon"), "degrees", 1.0
     else:
         unit_km = unit_km or unit_km_of(crs) or 1
-        dims, units, factor = ("y", "x"), *(("km", 1.0) if unit_km == 1 else ("m", unit_km * 1000))
+        dims = "y", "x"
+        units, factor = ("km", 1.0) if unit_km == 1 else ("m", unit_km * 1000)
     coords = {}
     for dim, edges, length in zip(dims, (y_edges, x_edges), shape, strict=True):
         centres = np.linspace(*edges, 2 * length + 1)[1::2]

@@ -40,11 +40,9 @@ def parse_time(text: object, name: str) -> np.datetime64:
     plain = str(text).strip().upper().removesuffix("UTC").strip()
     try:
         # Digits alone are how the time stands in a file's name.
-        return (
-            from_digits(plain)
-            if len(plain) > 8 and plain.isdigit()
-            else from_iso(plain).astype("datetime64[s]")
-        )
+        if len(plain) > len("YYYYMMDD") and plain.isdigit():
+            return from_digits(plain)
+        return from_iso(plain).astype("datetime64[s]")
     except ValueError as error:
         raise ConfigError(f"{name} is {text!r}; give a time like 2019-06-10T00:30.") from error
 

@@ -208,9 +208,8 @@ def _from_objects(values: np.ndarray, label: str) -> Times | None:
 
 
 def _bounds(dataset: xr.Dataset, clock: xr.Variable, label: str) -> Times | None:
-    name = linked(clock, "bounds") or next(
-        (n for n in ("time_bnds", "time_bounds") if n in dataset.variables), ""
-    )
+    usual_names = (name for name in ("time_bnds", "time_bounds") if name in dataset.variables)
+    name = linked(clock, "bounds") or next(usual_names, "")
     variable = dataset.variables.get(name)
     if variable is None or variable.size != 2 * clock.size:
         return None

@@ -63,9 +63,8 @@ def _grid_mapping(dataset: xr.Dataset, field: xr.Variable, axes: Sequence[Hashab
     attrs = {key: value for key, value in attrs.items() if key not in ("GeoTransform", "_FillValue")}
     # pysteps writes the whole projection as a global attribute, and a part of it as a mapping.
     texts = (str(owner.attrs.get(key)) for owner in (field, dataset) for key in _GLOBAL_ATTRIBUTES)
-    if attrs.keys().isdisjoint(TEXT_ATTRIBUTES) and (
-        text := next(filter(_WHOLE_PROJECTION.match, texts), None)
-    ):
+    text = next(filter(_WHOLE_PROJECTION.match, texts), None)
+    if text and attrs.keys().isdisjoint(TEXT_ATTRIBUTES):
         attrs["proj4"] = text
     return attrs or None
 

@@ -99,9 +99,8 @@ def _units(tags: dict[str, str], is_fmi: bool, reading: Reading, file: RadarFile
     if NOT_RAIN.search(names):
         raise not_rain(file, names)
     stated = tags.get("units") or tags.get("unit") or tags.get("quantity unit")
-    if not stated and re.fullmatch(
-        "(corrected |total )?reflectivity|dbzh?", tags.get("quantity", "").lower()
-    ):
+    is_reflectivity = re.fullmatch("(corrected |total )?reflectivity|dbzh?", tags.get("quantity", "").lower())
+    if not stated and is_reflectivity:
         stated = "dBZ"
     known: dict[str, Any] = {"zr": FMI_ZR} if is_fmi or reading.importer == "fmi_geotiff" else {}
     if "accumulation time" in tags:

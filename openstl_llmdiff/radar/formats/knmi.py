@@ -46,9 +46,9 @@ def _open_image(root: Any, file: RadarFile, reading: Reading) -> Radar:
     parameter = image["image_geo_parameter"]
     # As in ACCUMULATED_PRECIPITATION_[MM], or REFLECTIVITY_[DBZ].
     stated_units = parameter.rpartition("[")[2].removesuffix("]")
-    if not re.search("PRECIP|RAIN|REFLECTIVITY|DBZ", parameter.upper()) or not (
-        reading.units or parse_units(stated_units, parameter)
-    ):
+    is_named_rain = re.search("PRECIP|RAIN|REFLECTIVITY|DBZ", parameter.upper())
+    has_radar_units = reading.units or parse_units(stated_units, parameter)
+    if not (is_named_rain and has_radar_units):
         raise not_rain(file, parameter)
     start, end = (_time(overview.get(f"product_datetime_{name}")) for name in ("start", "end"))
     minutes = reading.importer_options.get("accutime") or period_minutes(start, end)

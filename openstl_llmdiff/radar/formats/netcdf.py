@@ -32,9 +32,8 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
 
     with file.stream() as stream:
         if stream.read(4) in _CLASSIC_MARKS:
-            _ClassicHeader(
-                stream, len(file.content()) if file.compression else file.path.stat().st_size
-            ).check()
+            size = len(file.content()) if file.compression else file.path.stat().st_size
+            _ClassicHeader(stream, size).check()
     with _opened(file) as root:
         # `xr.open_dataset` would first import every backend that any installed package offers.
         backend = xr.backends.StoreBackendEntrypoint()

@@ -38,11 +38,9 @@ def open_file(file: RadarFile, reading: Reading) -> Radar:
         raise DataError(f"{file} does not say its time step; give it with {option('minutes')}.")
     grid = plain_grid(values.shape[-2:], pixel_km, file)
 
-    start = (
-        parse_time(reading.start, "--start")
-        if reading.start
-        else time_in_name(file.path, reading.time_format)
-    )
+    start = time_in_name(file.path, reading.time_format)
+    if reading.start:
+        start = parse_time(reading.start, "--start")
     times = after(np.datetime64(0, "s") if start is None else start, np.arange(count) * (minutes or 0))
     coding = Coding().corrected(reading.nodata, reading.undetect)
     frames = [
@@ -58,14 +56,12 @@ def _load(file: RadarFile) -> np.ndarray:
         return np.load(file.path, mmap_mode="r")
     content = file.content()
     stream = io.BytesIO(content)
-    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-    read_header = (
-        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read_header(stream)
-    return np.frombuffer(content, dtype, offset=stream.tell()).reshape(
-        shape, order="F" if is_fortran else "C"
-    )
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream)
+    values = np.frombuffer(content, dtype, offset=stream.tell())
+    return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def _read(file: RadarFile, index: int, part: Part | None = None) -> np.ndarray:
