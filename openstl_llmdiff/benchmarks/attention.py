@@ -8,7 +8,6 @@ are PyTorch's operators with the reordering that they need, and `flex` has no dr
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatch
 from functools import cache, partial
 
 import torch
@@ -23,6 +22,7 @@ from openstl_llmdiff.benchmarks.attention_peers import (
     operator,
     scheduled,
 )
+from openstl_llmdiff.benchmarks.contest import chosen
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.benchmarks.timing import copy_bandwidth
 from openstl_llmdiff.benchmarks.trials import FORWARD, Contender, run_trials, working_dtype
@@ -50,7 +50,7 @@ def run(options: Options) -> Iterator[list[Result]]:
     peers = options.peers or (PEERS if on_gpu else ["reference"])
     if unknown := set(peers) - {*PEERS, *SCHEDULES}:
         raise ConfigError(f"The peers are {', '.join([*PEERS, *SCHEDULES])}, not {min(unknown)}.")
-    cases = [case for case in all_cases() if any(fnmatch(case.name, only) for only in options.only or ["*"])]
+    cases = [case for case in all_cases() if chosen([case.name], options)]
     if not cases:
         raise ConfigError(
             f"No attention case matches {options.only}. Names look like '13x32x32 d32 1x32x1 g8'."

@@ -5,7 +5,6 @@ reads its images twice, in separate launches, and is charged for both.
 """
 
 import multiprocessing
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -54,8 +53,7 @@ def in_new_process(counts: Callable[[], Costs]) -> Costs:
 def earthformer_costs(shape: Shape = SHAPES["SEVIR"]) -> Costs:
     """A forecast, and a training pass with dropout but no optimiser, of ours and of the reference."""
     ours = Earthformer(shape)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # from its use of meshgrid
-        reference = reference_model(shape, PUBLISHED_STEM, PUBLISHED_LEVELS.widths)
+    reference = reference_model(shape, PUBLISHED_STEM, PUBLISHED_LEVELS.widths)
     models: dict[str, tuple[nn.Module, Callable[[Tensor], Tensor]]] = {
         OURS: (ours, ours),
         REFERENCE: (reference, partial(run_reference, reference)),

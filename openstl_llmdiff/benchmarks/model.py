@@ -1,6 +1,5 @@
 """The Earthformer benchmark: a forecast and a training step, beside the reference with the same weights."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -35,8 +34,7 @@ def _compare(case: str, batch: int, options: Options) -> Iterator[list[Result]]:
     shape, device = SHAPES[case], options.device
     on_gpu = device.type == "cuda"
     stem = Stem(PUBLISHED_STEM.widths, SCALES[case])
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # from its use of meshgrid
-        reference = reference_model(shape, stem, PUBLISHED_LEVELS.widths).to(device)
+    reference = reference_model(shape, stem, PUBLISHED_LEVELS.widths).to(device)
     ours = Earthformer(shape, stem).to(device).eval()
     ours.load_state_dict(from_reference(reference.state_dict()))
     frames = storms(batch, shape.observed + shape.predicted, shape)[:, :, None].to(device) / 255

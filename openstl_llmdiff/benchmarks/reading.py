@@ -13,15 +13,12 @@ from openstl_llmdiff.benchmarks import radar_files
 from openstl_llmdiff.benchmarks.contest import contest, require_close, storms
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
 from openstl_llmdiff.core.encoding import VIL_CURVE
-from openstl_llmdiff.core.needs import InputNeeds
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.methods.pysteps import import_pysteps
+from openstl_llmdiff.methods.rain.method import RainNowcast
 from openstl_llmdiff.radar.feed import observe_files
 
 FRAMES = 7
-NEEDS = InputNeeds(
-    "rain_rate", 2, history=30, minutes=(2, 15), pixel_km=(0.25, 4), horizon=120, max_horizon=180
-)
 _TILE = 256
 """Storms are simulated at this size, and repeated over the grid."""
 
@@ -99,8 +96,10 @@ def compare_reading(case: str, folder: Path, options: Options) -> list[Result]:
     paths = _write_frames(product, folder)
     importer = pysteps.io.get_method(product.importer, "importer")
 
+    needs = RainNowcast().needs
+
     def read_ours() -> np.ndarray:
-        return observe_files(folder, NEEDS).frames
+        return observe_files(folder, needs).frames
 
     def read_theirs() -> np.ndarray:
         frames, _, metadata = zip(*(importer(str(path), **product.arguments) for path in paths), strict=True)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 
@@ -50,35 +51,36 @@ def reference_model(
         vectors: How many global vectors there are.
     """
     torch.manual_seed(0)
-    model = reference_module("cuboid_transformer.cuboid_transformer").CuboidTransformerModel(
-        input_shape=(shape.observed, shape.height, shape.width, shape.channels),
-        target_shape=(shape.predicted, shape.height, shape.width, shape.channels),
-        base_units=widths[0],
-        enc_depth=[1] * len(widths),
-        dec_depth=[1] * len(widths),
-        enc_attn_patterns=pattern,
-        dec_self_attn_patterns=pattern,
-        dec_cross_attn_patterns=cross,
-        attn_drop=0.1,
-        proj_drop=0.1,
-        ffn_drop=0.1,
-        num_global_vectors=vectors,
-        use_dec_self_global=False,
-        use_dec_cross_global=False,
-        use_global_vector_ffn=False,
-        use_global_self_attn=True,
-        separate_global_qkv=True,
-        ffn_activation="gelu",
-        padding_type="zeros" if vectors else "ignore",
-        pos_embed_type="t+h+w",
-        z_init_method="zeros",
-        checkpoint_level=0,
-        initial_downsample_type="stack_conv",
-        initial_downsample_stack_conv_num_layers=len(stem.widths),
-        initial_downsample_stack_conv_dim_list=list(stem.widths),
-        initial_downsample_stack_conv_downscale_list=list(stem.scales),
-        initial_downsample_stack_conv_num_conv_list=[stem.convs] * len(stem.widths),
-    )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # from its use of meshgrid
+        model = reference_module("cuboid_transformer.cuboid_transformer").CuboidTransformerModel(
+            input_shape=(shape.observed, shape.height, shape.width, shape.channels),
+            target_shape=(shape.predicted, shape.height, shape.width, shape.channels),
+            base_units=widths[0],
+            enc_depth=[1] * len(widths),
+            dec_depth=[1] * len(widths),
+            enc_attn_patterns=pattern,
+            dec_self_attn_patterns=pattern,
+            dec_cross_attn_patterns=cross,
+            attn_drop=0.1,
+            proj_drop=0.1,
+            ffn_drop=0.1,
+            num_global_vectors=vectors,
+            use_dec_self_global=False,
+            use_dec_cross_global=False,
+            use_global_vector_ffn=False,
+            use_global_self_attn=True,
+            separate_global_qkv=True,
+            ffn_activation="gelu",
+            padding_type="zeros" if vectors else "ignore",
+            pos_embed_type="t+h+w",
+            z_init_method="zeros",
+            checkpoint_level=0,
+            initial_downsample_type="stack_conv",
+            initial_downsample_stack_conv_num_layers=len(stem.widths),
+            initial_downsample_stack_conv_dim_list=list(stem.widths),
+            initial_downsample_stack_conv_downscale_list=list(stem.scales),
+            initial_downsample_stack_conv_num_conv_list=[stem.convs] * len(stem.widths),
+        )
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.02 * torch.randn_like(weight)
