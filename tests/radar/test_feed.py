@@ -307,6 +307,17 @@ def test_an_issue_time_is_found_by_headers_when_names_are_in_local_time(feed, ma
     assert list(observation.times) == [at("12:10"), at("12:20"), at("12:30")]
 
 
+def test_an_issue_time_is_the_end_of_a_sum_that_is_named_by_its_start(make_rain, tmp_path):
+    rain = make_rain(frames=6)
+    for index, start in enumerate(rain.indexes["time"]):
+        sums = (rain[[index]] / 6).assign_attrs(units="mm").to_dataset()
+        sums["time_bnds"] = ("time", "ends"), rain.time.values[index] + np.array([[0, 10]], "m8[m]")
+        sums.to_netcdf(tmp_path / f"r_{start:%Y%m%d%H%M}.nc")
+    assert observe_files(tmp_path, THREE).issue_time == at("13:00")
+    observation = observe_files(tmp_path, THREE, issue_time=at("12:40"))
+    np.testing.assert_allclose(observation.frames, rain[1:4], rtol=1e-6)
+
+
 def test_frames_come_from_as_many_long_files_as_needed(make_rain, opened, tmp_path):
     rain = make_rain(frames=14)
     for hour in range(3):
