@@ -49,6 +49,19 @@ def to_radar(
     return from_array(as_codes(frames).numpy(), Units(needs.quantity, coded=True), minutes, pixel_km)
 
 
+def require_own_step(minutes: float | None, forecast_step: float, model: str) -> None:
+    """Refuse lead times at another step than the array's `minutes`, as the result could not say so.
+
+    Raises:
+        DataError: If the two differ by more than the rounding of times to seconds.
+    """
+    if minutes is not None and abs(forecast_step - minutes) > 1 / 60:
+        raise DataError(
+            f"The array's frames are {minutes:g} min apart, but {model} would forecast every "
+            f"{forecast_step:g} min, which an array cannot show; give frames at that step, or a DataArray."
+        )
+
+
 def from_forecast(forecast: Forecast, units: Units) -> NDArray[np.float32]:
     """All of a forecast's lead times, (M, T, H, W) in `units`."""
     size = (forecast.member_count, len(forecast.lead_minutes), *forecast.grid.shape)

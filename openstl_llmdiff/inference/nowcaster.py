@@ -146,6 +146,8 @@ class Nowcaster:
             radar = arrays.to_radar(frames, self.needs, units, minutes, pixel_km)
 
         observation = observe(radar, self.needs)
+        if not is_xarray(frames) and self.scale is None:
+            arrays.require_own_step(minutes, observation.minutes, self.name)
         horizon = horizon if leads is None else leads * observation.minutes
         forecast = self.stream(observation, members, horizon, seed)
         with room_for(forecast.member_count, len(forecast.lead_minutes), forecast.grid.shape):

@@ -87,6 +87,13 @@ def test_an_array_without_units_must_hold_whole_codes_for_a_tiled_model(
         tiled_doubling.forecast(radar.values, units="mm/h")
 
 
+def test_an_array_is_not_forecast_at_another_step_than_its_own(grid_free_doubling, make_radar):
+    radar = make_radar(frames=5, minutes=1)
+    with pytest.raises(ol.InputError, match=r"1 min apart, but .* every 2 min"):
+        grid_free_doubling.forecast(radar.values, leads=3, units="mm/h", minutes=1, pixel_km=2)
+    assert grid_free_doubling.forecast(radar, leads=3).forecast_period.values.tolist() == [2, 4, 6]
+
+
 def test_a_method_of_any_grid_gets_the_radars_own_and_gives_20_members_for_two_hours(
     grid_free_doubling, make_radar
 ):
