@@ -6,7 +6,7 @@ TRITON_VERSION := $(if $(findstring ==2.11,$(TORCH)),3.6,$(if $(findstring ==2.1
 TRITON ?= triton==$(TRITON_VERSION).*; sys_platform == 'linux'
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-browser test-wheel lint gpu-check
+.PHONY: demo docs test test-slow test-tutorials test-browser test-wheel lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/llmdiff demo
@@ -16,6 +16,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
+
+test-tutorials: .venv/installed-dev
+	$(BIN)/pytest tests/test_tutorials.py
 
 # Needs Chromium on the PATH, or its path in CHROMIUM.
 test-browser: .venv/installed-dev
@@ -29,6 +32,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Always from scratch, since Sphinx does not check the links of an unchanged page again.
+docs: .venv/installed-dev
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+	@echo "The manual starts at build/docs/docs/index.html"
+
 gpu-check: .venv/installed-dev
 	$(BIN)/python tools/gpu_check.py $(PARTS)
 
@@ -39,6 +47,6 @@ gpu-check: .venv/installed-dev
 
 # The reference Earthformer is the tests' oracle. Its model files need only torch and einops.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)" --editable ".[test,lint,pysteps]"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)" --editable ".[docs,test,lint,pysteps]"
 	$(BIN)/pip install --quiet --no-deps earthformer==0.2.1
 	touch $@

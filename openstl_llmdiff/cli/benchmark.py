@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch", type=int, nargs="+", metavar="N", help="batch sizes (GPU: 16 and 1; CPU: 1)"
     )
     parser.add_argument("--peers", nargs="+", metavar="PEER", help="what to compare with (all that suit)")
-    parser.add_argument("--only", nargs="+", metavar="CASE", help="only these cases, such as '*cross'")
+    parser.add_argument("--only", nargs="+", metavar="CASE", help="only these cases, which may be patterns")
     parser.add_argument("--repeats", type=int, metavar="N", help="timed calls (GPU: 20; CPU: 2)")
 
 

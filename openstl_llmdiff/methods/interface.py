@@ -68,7 +68,8 @@ class BaseMethod(nn.Module, ABC):
         """Take what `data_preprocessor` gives, and a `mode`.
 
         Returns:
-            For the mode "loss", `{"loss": scalar}`. For "predict", each sample's fields for the metrics.
+            For the mode "loss", a dict with the scalar `loss`. For "predict", each sample's fields for the
+            metrics.
         """
 
     @abstractmethod

@@ -42,7 +42,7 @@ def observe_files(
     Names, or else modification times, say which files are the newest, and their headers confirm it.
 
     A tiled model needs all of its frames, each within a fifth of the feed's step. Rain that drifts out of
-    range is no fault, and a feed that has been empty for all of the model's input passes for dry weather.
+    range is no fault, and a feed that has been empty for over three hours passes for dry weather.
 
     Args:
         inputs: A file, Zarr store, folder or glob pattern, or several.
