@@ -1,7 +1,5 @@
 import csv
 import hashlib
-import io
-import json
 import re
 import shutil
 import subprocess
@@ -10,116 +8,30 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from mmengine.registry import DATASETS, MODELS
 
-from openstl_llmdiff.cli import main
 from openstl_llmdiff.engine import read_config
 from openstl_llmdiff.engine.testing import _parts
 from openstl_llmdiff.evaluation import ScoreSpec, score
 from openstl_llmdiff.evaluation.totals import LeadAccumulator, ratios
 from openstl_llmdiff.evaluation.verification import FAMILIES
-from openstl_llmdiff.methods import Method
 from openstl_llmdiff.reporting import format_result, plots, read_run, report
 from openstl_llmdiff.reporting.formats import Number, Table
 from openstl_llmdiff.reporting.intervals import interval, resample
 from openstl_llmdiff.reporting.tables import make_tables
 
+from .lagged import FRAMES, Lagged, Noise, by_hand, llmdiff
+
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-IDS = ["fmi-a:0", "fmi-a:1", "fmi-b:0", "mrms-a:0", "mrms-b:0", "mrms-c:0"]
-FRAMES = torch.randint(230, (6, 4, 1, 16, 16), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 HOSTILE = r"_=$\x^$ | <b>&"
-
-CONFIG = """
-model = dict(
-    type="Lagged",
-    shape=dict(observed=2, predicted=2, height=16, width=16),
-    scale=dict(quantity="rain_rate", minutes=10, pixel_km=2),
-    lags=2,
-)
-test_dataloader = dict(batch_size=4, dataset=dict(type="Noise", subset=None, gain=1))
-val_dataloader = dict(batch_size=4, dataset=dict(type="Noise", subset=2))
-test_cfg = dict()
-test_evaluator = [dict(type="VerificationMetric")]
-"""
-
-
-class Lagged(Method):
-    """Has no weights. Its members are the last `lags` observed frames, however many are asked for."""
-
-    stochastic = True
-
-    def __init__(self, shape, scale, lags):
-        super().__init__(shape, scale, "auto", "auto")
-        self.lags = lags
-
-    def loss(self, observed, target, valid):
-        raise AssertionError("a test must not train")
-
-    def predict(self, observed, ids, sampling):
-        return {"forecast": observed[:, -self.lags :, None].expand(-1, -1, 2, -1, -1, -1)}
-
-
-class Noise(list):
-    def __init__(self, subset, gain=1):
-        pairs = list(zip(IDS, (FRAMES * gain).byte(), strict=True))[:subset]
-        super().__init__({"id": name, "observed": x[:2], "target": x[2:]} for name, x in pairs)
-
-
-def llmdiff(*arguments):
-    main([str(argument) for argument in arguments])
 
 
 def rows_of(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """A folder of test results, by name."""
-    folder = tmp_path_factory.mktemp("results")
-    (folder / "lagged.py").write_text(CONFIG)
-    options = {
-        "two": "--ensemble 8",
-        "one": "--ensemble 8 --sample 3 --thresholds 10 --cfg-options model.lags=1",
-        "light": "--ensemble 8 --thresholds 2.5",
-        "flowcast": "--protocol flowcast",
-        "val": "--split val",
-        "weaker": "--cfg-options test_dataloader.dataset.gain=0.5",
-        "dry": "--cfg-options test_dataloader.dataset.gain=0 test_dataloader.dataset.subset=1",
-        "cheap": "--cfg-options test_evaluator.0.type=CSIMetric",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(MODELS.module_dict, "Lagged", Lagged)
-        patch.setitem(DATASETS.module_dict, "Noise", Noise)
-        for name, more in options.items():
-            out = folder / f"{name}.json"
-            llmdiff("test", folder / "lagged.py", "--work-dir", folder, "--out", out, *more.split())
-    return folder
-
-
-def by_hand(rows, lags, **options):
-    members = FRAMES[rows, 2 - lags : 2, None, 0].expand(-1, -1, 2, -1, -1)
-    return score(members, FRAMES[rows, 2:, 0], **options)
-
-
-def test_a_result_records_what_was_scored(results):
-    two, one, val, flowcast, cheap = (
-        json.loads((results / f"{name}.json").read_text())
-        for name in ("two", "one", "val", "flowcast", "cheap")
-    )
-    keys = ("samples", "members", "split", "partial", "checkpoint", "seed")
-    assert [two[key] for key in keys] == [6, 2, "test", False, None, 0]
-    assert two["samples_sha256"] == hashlib.sha256("\n".join(IDS).encode()).hexdigest()
-    assert (one["members"], one["example"], one["forecast"]) == (1, "mrms-a:0", one["persistence"])
-    assert (val["samples"], val["split"], val["partial"]) == (2, "val", True)
-    assert flowcast["forecast"]["crps"] == pytest.approx(by_hand(slice(6), 2, protocol="flowcast")["crps"])
-    assert cheap["forecast"]["csi_m"] == two["forecast"]["csi_m"]
-    assert {type(value) for value in two["forecast"].values()} <= {float, type(None)}
 
 
 def test_a_report_has_every_table_and_figure_and_keeps_names_as_text(results, tmp_path, monkeypatch):
@@ -316,14 +228,6 @@ def test_what_cannot_be_compared_is_refused_in_one_sentence(results, monkeypatch
     assert not (results / "work_dirs").exists()
 
 
-def test_a_result_never_replaces_the_checkpoint(tiny_config, tmp_path, capsys):
-    weights = tmp_path / "a.details.npz"
-    weights.touch()
-    with pytest.raises(SystemExit):
-        llmdiff("test", tiny_config, weights, "--out", tmp_path / "a.json")
-    assert "is an input of this command" in capsys.readouterr().err
-
-
 def test_a_report_removes_what_is_left_of_an_older_one_and_nothing_else(results, tmp_path, no_drawing):
     folder, fresh = tmp_path / "used", tmp_path / "fresh"
     llmdiff("report", results / "two.json", "--out", folder)
@@ -337,25 +241,6 @@ def test_a_report_removes_what_is_left_of_an_older_one_and_nothing_else(results,
         llmdiff("report", results / "dry.json", "--out", out)
     assert not (folder / "sources.tex").exists()
     assert {path.name for path in folder.iterdir()} == {path.name for path in fresh.iterdir()} | users
-
-
-def test_thresholds_in_units_come_from_the_config_or_the_command(results, tmp_path, monkeypatch):
-    # A runner's logger outlives the test, and would go on writing to the closed stream of `capsys`.
-    monkeypatch.setattr("sys.stdout", printed := io.StringIO())
-    monkeypatch.setitem(MODELS.module_dict, "Lagged", Lagged)
-    monkeypatch.setitem(DATASETS.module_dict, "Noise", Noise)
-    config, out = tmp_path / "own.py", tmp_path / "own.json"
-    config.write_text(CONFIG + 'test_evaluator += [dict(type="ThresholdMetric", thresholds=[0.5])]')
-    llmdiff("test", config, "--work-dir", tmp_path)
-    assert "Brier at 0.5 mm/h" in printed.getvalue()
-    llmdiff("test", config, "--work-dir", tmp_path, "--out", out, "--thresholds", 10, 1)
-    last, truth = FRAMES[:, 1:2] >= 173, FRAMES[:, 2:] >= 173  # 83.9 + 38.9 ln 10, as it is stored
-    csi = int((last & truth).sum()) / int((last | truth).sum())
-    assert re.search(rf"CSI at 10 mm/h +\S+ +{csi:.4f}\n", printed.getvalue())
-    summary, plain = read_run(out).summary, read_run(results / "two.json").summary
-    assert (summary["thresholds"], summary["threshold_units"]) == ([1, 10], "mm/h")
-    assert summary["persistence"]["csi_at_10"] == csi
-    assert summary["forecast"].items() > plain["forecast"].items()
 
 
 def test_a_report_shows_each_threshold_that_any_run_has(results, tmp_path, no_drawing):
@@ -402,12 +287,3 @@ def test_a_new_family_shows_in_tests_and_reports(results, tmp_path, monkeypatch,
     assert re.search(rf"Excess \(codes\) +{excess} ", format_result(read_run(out).summary))
     _, new, older = rows_of(tmp_path / "other_scores.csv")
     assert (new["Excess (codes)"], older["Excess (codes)"]) == (excess, "")
-
-
-@pytest.mark.parametrize(("option", "name"), [("--out", "notes.json"), ("--figure", "photo.png")])
-def test_a_test_refuses_to_replace_a_users_file_before_it_starts(results, tmp_path, capsys, option, name):
-    (tmp_path / name).write_text("mine")
-    with pytest.raises(SystemExit):
-        llmdiff("test", results / "lagged.py", option, tmp_path / name)  # whose model is not registered now
-    assert f"{name} exists" in capsys.readouterr().err
-    assert (tmp_path / name).read_text() == "mine"
