@@ -6,6 +6,7 @@ BENCHMARKS = (
     "count",
     "model",
     "nowcast",
+    "hindcast",
     "forecast",
     "data",
     "scores",

@@ -1,8 +1,6 @@
 """The nowcast benchmark: the shipped model against pysteps STEPS on whole composites, for two hours."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +13,7 @@ import xarray as xr
 
 from openstl_llmdiff.benchmarks.contest import chosen, storms
 from openstl_llmdiff.benchmarks.report import OURS, Options, Result
-from openstl_llmdiff.benchmarks.timing import MEGABYTE, Call, measure_wait
+from openstl_llmdiff.benchmarks.timing import Call, command_peak_megabytes, measure_wait
 from openstl_llmdiff.core.encoding import VIL_CURVE
 from openstl_llmdiff.core.shape import Shape
 from openstl_llmdiff.inference import Nowcaster, load
@@ -38,15 +36,6 @@ SCALING = {
 MEMORY_GRID, MEMORY_HORIZONS = (1750, 3500), (30, 180)
 WARM_UP_GRID = (64, 64)
 CPU = torch.device("cpu")
-
-# `getrusage` would count the parent's memory too.
-_COMMAND = """
-import pathlib, sys
-from openstl_llmdiff.cli import main
-main(sys.argv[1:])
-status = pathlib.Path("/proc/self/status")
-print(status.read_text().partition("VmHWM:")[2].split()[0] if status.exists() else "nan")
-"""
 
 
 def run(options: Options) -> Iterator[list[Result]]:
@@ -145,14 +134,7 @@ def _command(radar: xr.Dataset, horizon: int) -> Iterator[Callable[[], float]]:
         source, out = Path(folder) / "radar.nc", Path(folder) / "forecast.nc"
         radar.to_netcdf(source)
         arguments = ["predict", MODEL, source, "--out", out, "--ensemble", MEMBERS, "--horizon", horizon]
-        command = [sys.executable, "-c", _COMMAND, *map(str, arguments)]
-
-        def call() -> float:
-            output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-            kibibytes = float(output.split()[-1])
-            return kibibytes * 1024 / MEGABYTE
-
-        yield call
+        yield partial(command_peak_megabytes, arguments)
 
 
 def _timed(task: str, case: str, calls: dict[str, Call], options: Options) -> list[Result]:

@@ -4,8 +4,10 @@ import importlib.metadata
 import math
 import platform
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +17,15 @@ from torch import Tensor
 
 Call = Callable[[], object]
 MEGABYTE = 1e6
+
+# `getrusage` would count the parent's memory too.
+_COMMAND = """
+import pathlib, sys
+from openstl_llmdiff.cli import main
+main(sys.argv[1:])
+status = pathlib.Path("/proc/self/status")
+print(status.read_text().partition("VmHWM:")[2].split()[0] if status.exists() else "nan")
+"""
 
 
 def measure(call: Call, device: torch.device, repeats: int) -> dict[str, float]:
@@ -89,6 +100,14 @@ def peak_megabytes(call: Call) -> float:
     events = [event for event in cast(Any, profile).kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(accumulate(changes, initial=0)) / MEGABYTE
+
+
+def command_peak_megabytes(arguments: Sequence[object]) -> float:
+    """Run `llmdiff` with these arguments in a fresh process, and return its peak resident memory."""
+    command = [sys.executable, "-c", _COMMAND, *map(str, arguments)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    kibibytes = float(output.split()[-1])
+    return kibibytes * 1024 / MEGABYTE
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
