@@ -1,4 +1,4 @@
-"""Time parts of the package against their peers. See docs/kernels.md."""
+"""Time parts of the package against their peers. See docs/performance.md."""
 
 import sys
 
