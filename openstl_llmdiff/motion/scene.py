@@ -132,6 +132,21 @@ class SceneSettings:
         frames = torch.stack([cells[ages.index(age)] for age in distinct])
         return self.flow.estimate(*self.rain_and_seen(frames), distinct)
 
+    def with_gaps_filled(self, cells: Tensor, ages: Sequence[float], flow: Tensor) -> Tensor:
+        """The chosen frames' cells, where ground that the newest has lost shows what the others saw.
+
+        Args:
+            cells: (4, 4, h, w).
+            ages: The frames' ages in minutes.
+            flow: (1, 2, h, w), in cells a minute.
+        """
+        newest = cells[-1]
+        for older, age in reversed(list(zip(cells[:-1], ages[:-1], strict=True))):
+            lost = (older[COVERAGE] - newest[COVERAGE]).clamp(min=0)
+            origins = self.trace_back(flow, pixel_coordinates(flow)[None], age)
+            newest = newest + lost * sample_at(older[None], origins)[0]
+        return torch.cat([cells[:-1], newest[None]])
+
     def trace_back(self, flows: Tensor, points: Tensor, minutes: float) -> Tensor:
         """Where the air at `points` was `minutes` earlier, in each of `flows` (N, 2, H, W)."""
         steps = math.ceil(minutes / self.step_minutes)
@@ -211,14 +226,14 @@ class Scene:
         upstream[:, :2] *= fade**self.settings.near_fading_power
         upstream[:, 2:3] *= fade
 
-        by_local = sample_at(self._moving[None], local) * self._inside(local)
-        by_broad = sample_at(self._moving[None, :2], broad) * self._inside(broad)
+        by_local = self.read(self._moving[None], local)
+        by_broad = self.read(self._moving[None, :2], broad)
         middle_scale = self.settings.scales.middle_rain
         for advected in by_local, by_broad:
             # Missing is not dry: unseen air starts from the rain around it.
             advected[:, ADVECTED_RAIN] += (1 - advected[:, ADVECTED_SEEN]) * upstream[:, 3] / middle_scale
 
-        here = sample_at(self._fixed[None], points) * self._inside(points)
+        here = self.read(self._fixed[None], points)
         around = self._read_means(self._means[:, :4], points)
         near_rain = around[:, :1] + around[:, 3:] / middle_scale
         halfway = self._read_means(self._means[:, :2], (points + local) / 2)
@@ -228,6 +243,10 @@ class Scene:
         difference = torch.tanh((broad - local) / typical_difference)
         fields = [by_local, upstream, by_broad, here, near_rain, around[:, 1:2], halfway]
         return torch.cat([*fields, displacement, difference], dim=1)[0]
+
+    def read(self, fields: Tensor, points: Tensor) -> Tensor:
+        """Fields (N, C, h, w) on the cells at `points`, and 0 beyond the grid."""
+        return sample_at(fields, points) * self._inside(points)
 
     def _smoothed(self, fields: Tensor) -> Tensor:
         """Coverage, rain, trend and two mean changes -> 9 means of them, on cells twice as large."""

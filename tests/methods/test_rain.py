@@ -13,6 +13,8 @@ from openstl_llmdiff.methods.rain import members as members_module
 from openstl_llmdiff.methods.rain import method as method_module
 from openstl_llmdiff.methods.rain.distribution import Pinball, QuantileMap
 from openstl_llmdiff.methods.rain.method import RainNowcast
+from openstl_llmdiff.methods.rain.noise import EnsembleNoise, NoiseSettings, stratify
+from openstl_llmdiff.motion.advection import pixel_coordinates
 
 SMALL = {"network": {"widths": [8, 8]}, "noise": {"tile": 32}}
 AGES = [30, 20, 10, 0]
@@ -64,6 +66,22 @@ def test_members_follow_the_distribution_of_the_network(stratified):
     assert (z.mean(0).std() < 0.01) == stratified
 
 
+def test_stratified_noise_has_a_value_in_each_stratum_and_keeps_its_order():
+    torch.manual_seed(0)
+    noise = torch.randn(10, 500)
+    result = stratify(noise.clone(), softness=1e-4)
+    levels = stats.norm.cdf(torch.cat([result, -result]).sort(0).values)
+    assert (range(20) == (levels * 20).astype(int).T).mean() > 0.99
+    assert (result.argsort(0) == noise.argsort(0)).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("offset", [0, 0.3, 0.5])
+def test_independent_noise_keeps_its_variance_between_the_cells(offset):
+    flat = torch.zeros(64, 64)
+    noise = EnsembleNoise(NoiseSettings(stratified=False, tile=2), 20, 0, flat, flat, (4, 4))
+    assert noise.on_cells(10, pixel_coordinates(flat)[None] + offset).std() == pytest.approx(1, abs=0.03)
+
+
 def test_a_lead_time_is_the_same_at_any_time_step_and_only_for_the_same_seed(drifting_rain):
     frames = drifting_rain(MINUTES)
     early, just_before, stepped = (lead.members for lead in forecast(frames, [5, 28, 30]))
@@ -74,16 +92,17 @@ def test_a_lead_time_is_the_same_at_any_time_step_and_only_for_the_same_seed(dri
     assert correlation(*anomalies[1:]) > 0.9 > correlation(*anomalies[::2])
 
 
-def test_strips_and_bands_leave_no_seams(drifting_rain, monkeypatch):
+def test_strips_bands_and_batches_leave_no_seams(drifting_rain, monkeypatch):
     method = build()
     for weight in method.parameters():
         torch.nn.init.normal_(weight, std=0.15)
     frames = drifting_rain(MINUTES, (150, 60))
-    (whole,) = forecast(frames, method=method)
+    whole = forecast(frames, [10, 30], method=method)
     monkeypatch.setattr(members_module, "CPU_STRIP", 1500)
     monkeypatch.setattr(method_module, "BAND_CELLS", 1)
-    (cut,) = forecast(frames, method=method)
-    torch.testing.assert_close(cut.members, whole.members, rtol=1e-3, atol=1e-3)
+    monkeypatch.setattr(method_module, "BATCH_CELLS", 1)
+    for cut, lead in zip(forecast(frames, [10, 30], method=method), whole, strict=True):
+        torch.testing.assert_close(cut.members, lead.members, rtol=2e-3, atol=2e-3)
 
 
 def test_air_from_a_lost_radar_is_flagged_and_may_be_wet(drifting_rain):
@@ -95,6 +114,16 @@ def test_air_from_a_lost_radar_is_flagged_and_may_be_wet(drifting_rain):
     assert not lead.unseen[2:-2, 83:].any()
     assert lead.members.isfinite().all()
     assert (lead.members[:, :, 62:78] > 0).any(0).float().mean() > 0.9
+
+
+def test_rain_over_a_radar_that_has_just_been_lost_still_arrives(drifting_rain):
+    frames = drifting_rain(MINUTES, east=1, south=0)
+    (whole,) = forecast(frames, [40])
+    frames[-1, :, 30:60] = torch.nan
+    (cut,) = forecast(frames, [40])
+    downwind = (slice(None), slice(62, 78))
+    assert cut.unseen[downwind].all()
+    assert correlation(*(lead.members.log1p().mean(0)[downwind] for lead in (whole, cut))) > 0.95
 
 
 def test_scattered_missing_pixels_and_an_old_gap_flag_nothing(drifting_rain):

@@ -67,10 +67,13 @@ def test_a_radar_that_is_back_in_the_newest_frame_is_forecast(forecast, drifting
     assert members.mean() == pytest.approx(truth[:, :60].mean(), rel=0.25)
 
 
-def test_a_speck_of_clutter_gives_next_to_no_rain(forecast):
+def test_a_speck_of_clutter_stays_a_speck(forecast):
     frames = np.zeros((4, 100, 100), np.float32)
-    frames[:, 50, 50] = 1
-    assert (forecast(frames, horizon=120) > 0).mean() < 0.002
+    frames[:, 50, 50] = 30
+    members = forecast(frames, horizon=120)
+    assert 10 < np.median(members[:, 0, 50, 50]) <= members.max() < 90
+    members[..., 40:61, 40:61] = 0
+    assert not members.any()
 
 
 def test_the_amount_of_rain_stays_plausible_for_three_hours(forecast, drifting_rain):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openstl_llmdiff.methods.rain.distribution import DETAIL_GAIN, MEDIAN, SLOPES, QuantileMap
-from openstl_llmdiff.methods.rain.noise import TINY, EnsembleNoise, NoiseSettings, standardise
+from openstl_llmdiff.methods.rain.noise import TINY, EnsembleNoise, NoiseSettings, stratify
 from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
 from openstl_llmdiff.motion.scene import Scene, rescale_points
 from openstl_llmdiff.motion.smoothing import enlarge, smooth
@@ -19,6 +19,8 @@ from openstl_llmdiff.motion.smoothing import enlarge, smooth
 CPU_STRIP, GPU_STRIP = 400_000, 50_000_000
 # The most cells that a cubic interpolation reaches to either side.
 REACH = 2
+# A strip's interpolation costs the square of its rows, which outweighs the rest on a narrow grid.
+MOST_CPU_ROWS = 64
 
 
 class Upsampler:
@@ -81,6 +83,8 @@ class MemberSampler:
         self.settings = settings
         self.members = members
         self.size = newest.shape
+        # In one unit of encoded rain. Powers of 2 take half as long as those of e.
+        self._powers_of_two = scene.settings.encoding.divisor / math.log(2)
         encoded = scene.settings.encoding.encode(newest)
         self._detail = (encoded - enlarge(scene.rain, self.size)[0, 0]).nan_to_num_()
         self._detail_size = self._local_size(self._detail, encoded.nan_to_num())
@@ -108,7 +112,8 @@ class MemberSampler:
         gain = maps[DETAIL_GAIN] * seen
         texture = self._texture(lead, maps, gain, departures[1:])
         shifts = rescale_points(departures, self.scene.size, self.size) - self._cell_centres
-        fields = self._linear.widen(torch.cat([*shifts, seen, texture, *self._exponents(maps, gain)]))
+        exponents = self._powers_of_two * torch.cat([gain, maps[MEDIAN], maps[SLOPES]])
+        fields = self._linear.widen(torch.cat([*shifts, seen, texture, exponents]))
         coarse_noise = self._cubic.widen(self._noise.on_cells(lead, departures[1:]))
         tile = self._noise.on_tile(lead)
 
@@ -116,19 +121,18 @@ class MemberSampler:
         signs = 2 if self.settings.stratified else 1
         members = _empty((self._noise.fields, signs, height, width), maps.device)
         unseen = maps.new_empty(height, width, dtype=torch.bool)
-        strip_values = CPU_STRIP if maps.is_cpu else GPU_STRIP
-        strip_rows = math.ceil(strip_values / (self._noise.fields * width))
+        strip_values, most_rows = (CPU_STRIP, MOST_CPU_ROWS) if maps.is_cpu else (GPU_STRIP, height)
+        strip_rows = min(math.ceil(strip_values / (self._noise.fields * width)), most_rows)
         for top in range(0, height, strip_rows):
             rows = slice(top, min(top + strip_rows, height))
             strip = self._linear.strip(fields, rows)
             strip[:4].unflatten(0, (2, 2)).add_(self._pixels[:, rows]).round_()
             rain_origins, noise_origins = strip[:4].int().split(2)
-            seen, texture, gain, intercept, *slopes = strip[4:]
+            seen, texture, gain, median, *slopes = strip[4:]
             torch.lt(seen, 0.5, out=unseen[rows])
-            intercept.addcmul_(gain, self._detail_at(rain_origins))
+            self._add_detail(gain.mul_(self._detail_at(rain_origins)), median, slopes)
             z = self._mixed(self._cubic.strip(coarse_noise, rows), tile, noise_origins, texture)
-            for sign in range(signs):
-                self._write_rain(z.neg_() if sign else z, intercept, slopes, members[:, sign, rows])
+            self._write_rain(z, median, slopes, members[:, :, rows])
         return members.flatten(0, 1)[: self.members], unseen
 
     def _local_size(self, detail: Tensor, rain: Tensor) -> Tensor:
@@ -154,42 +158,65 @@ class MemberSampler:
         largest = late + (early - late) * math.exp(-lead / settings.texture_minutes)
         return (settings.texture * lost_detail * rain_in_z).clamp(max=largest)
 
-    def _exponents(self, maps: Tensor, gain: Tensor) -> list[Tensor]:
-        """The detail's gain, an intercept and slopes for clamped z, whose sum is log(rain + knee)."""
-        encoding = self.scene.settings.encoding
-        intercept = maps[MEDIAN]
-        for slope, (low, high) in zip(maps[SLOPES], self.distribution.pieces, strict=True):
-            intercept = intercept.sub(slope, alpha=min(max(0, low), high))
-        intercept = intercept * encoding.divisor + math.log(encoding.knee)
-        return [gain * encoding.divisor, intercept, maps[SLOPES] * encoding.divisor]
-
     def _detail_at(self, pixels: Tensor) -> Tensor:
         height, width = self.size
         x, y = pixels
         index = x.clamp(0, width - 1).add_(y.clamp(0, height - 1), alpha=width)
         return self._detail.flatten().index_select(0, index.flatten()).view_as(x)
 
+    def _add_detail(self, detail: Tensor, median: Tensor, slopes: Sequence[Tensor]) -> None:
+        """Shift the map of each pixel by its `detail`, and damp the upper slopes of those that stand out."""
+        median += detail
+        damping = detail.relu_().mul_(-self.settings.peak_damping / self._powers_of_two).exp_()
+        for slope, (low, _) in zip(slopes, self.distribution.pieces, strict=True):
+            if low >= 0:
+                slope *= damping
+
     def _mixed(self, coarse: Tensor, tile: Tensor, origins: Tensor, texture: Tensor) -> Tensor:
         """The noise of the cells (N, rows, W) with that of the tile at `origins`, which gets `texture`."""
-        side = self.settings.tile
+        side = tile.shape[-1]
         x, y = origins % side
         index = x.add_(y, alpha=side).flatten().long()
         fine = tile.flatten(1).gather(1, index.expand(len(tile), -1)).view_as(coarse)
         z = coarse.mul_((1 - texture.square()).sqrt_()).addcmul_(fine, texture)
         for group in self._noise.groups:
-            standardise(z[group])
+            stratify(z[group], self.settings.pixel_softness, self.settings.pixel_strength)
         return z
 
-    def _write_rain(self, z: Tensor, intercept: Tensor, slopes: Sequence[Tensor], out: Tensor) -> None:
-        """The quantile map and `LogRainEncoding.decode`, in place, as most of a forecast's time goes here."""
-        (first, *pieces), settings = self.distribution.pieces, self.scene.settings
-        clamped = z.clamp(*first)
-        exponent = torch.addcmul(intercept, clamped, slopes[0])
-        for slope, piece in zip(slopes[1:], pieces, strict=True):
-            exponent.addcmul_(torch.clamp(z, *piece, out=clamped), slope)
-        rain = exponent.exp_().sub_(settings.encoding.knee)
-        F.threshold(rain, settings.least_rate, 0, inplace=True)
-        torch.clamp(rain, max=self.distribution.largest_rate, out=out)
+    def _write_rain(self, z: Tensor, median: Tensor, slopes: Sequence[Tensor], out: Tensor) -> None:
+        """The quantile map and `LogRainEncoding.decode`, in place, as most of a forecast's time goes here.
+
+        Args:
+            z: The noise, (N, rows, W).
+            median: Each pixel's, (rows, W), in powers of two.
+            slopes: The same for each piece of the map.
+            out: (N, 1 or 2, rows, W), for the rain at z and at -z. One is on each side of the median.
+        """
+        settings = self.scene.settings
+        knee = settings.encoding.knee
+        median = median + math.log2(knee)
+        sizes = z.abs()
+        drier, wetter = (self._side_of_map(sign, sizes, median, slopes) for sign in (-1, 1))
+        is_wetter = torch.gt(z, 0, out=sizes)
+        for rain_out, ends in zip(out.unbind(1), [(drier, wetter), (wetter, drier)], strict=False):
+            rain = torch.lerp(*ends, is_wetter, out=z).exp2_().sub_(knee)
+            F.threshold(rain, settings.least_rate, 0, inplace=True)
+            torch.clamp(rain, max=self.distribution.largest_rate, out=rain_out)
+
+    def _side_of_map(self, sign: int, sizes: Tensor, median: Tensor, slopes: Sequence[Tensor]) -> Tensor:
+        """The map at `sign * sizes`, for which only the pieces on that side of 0 count."""
+        pieces = []
+        for slope, piece in zip(slopes, self.distribution.pieces, strict=True):
+            near, far = sorted(sign * knot for knot in piece)
+            if near >= 0:
+                pieces.append((slope, near, far))
+                median = median.sub(slope, alpha=sign * near)
+        (slope, near, far), *others = pieces
+        clamped = sizes.clamp(near, far)
+        values = torch.addcmul(median, clamped, slope, value=sign)
+        for slope, near, far in others:
+            values.addcmul_(torch.clamp(sizes, near, far, out=clamped), slope, value=sign)
+        return values
 
 
 def _empty(shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from openstl_llmdiff.core.errors import ConfigError
@@ -17,7 +18,7 @@ from openstl_llmdiff.methods.rain.members import MemberSampler
 from openstl_llmdiff.methods.rain.network import NetworkSettings
 from openstl_llmdiff.methods.rain.noise import NoiseSettings
 from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
-from openstl_llmdiff.motion.scene import ADVECTED_RAIN, ADVECTED_SEEN, UNCERTAINTY, WET, Scene, SceneSettings
+from openstl_llmdiff.motion.scene import ADVECTED_RAIN, UNCERTAINTY, WET, Scene, SceneSettings
 from openstl_llmdiff.motion.smoothing import smooth
 
 NEEDS = {
@@ -33,6 +34,12 @@ NEEDS = {
 
 # The network takes a larger grid in bands of about this many cells, which need under 1 GB each.
 BAND_CELLS = 500_000
+# On a small grid it takes several lead times at once, up to this many cells, which is a quarter faster.
+BATCH_CELLS = 20_000
+# Echoes are clutter, or a lone small shower, unless they fill this share of some square of so many cells.
+SHOWER_SHARE, SHOWER_CELLS = 0.25, 3
+# Then rain is forecast only about this many cells around them.
+ECHO_REACH = 3
 
 
 class RainNowcast(BaseMethod):
@@ -161,10 +168,10 @@ class RainNowcast(BaseMethod):
         cells = torch.stack(
             [settings.to_cells(settings.without_drizzle(frames[index]), pixel_km) for index in chosen]
         )
-        # The archives that it learnt from are rainy days, on which rain may always flow in.
-        is_dry = cells[:, WET].amax() == 0
+        may_rain = _where_it_may_rain(cells[:, WET])
+        seen = settings.rain_and_seen(cells[-1:])[1][None]
         flows = settings.estimate_flows(cells, ages)
-        scene = Scene(settings, cells, ages, flows)
+        scene = Scene(settings, settings.with_gaps_filled(cells, ages, flows[:1]), ages, flows)
         del cells
         newest = settings.without_drizzle(frames[-1])
         side_km = math.sqrt(pixel_km[0] * pixel_km[1])
@@ -177,30 +184,55 @@ class RainNowcast(BaseMethod):
 
         # The third flow carries the noise.
         flows = torch.cat([flows, smooth(flows[1:], self.noise.steering_sigma)])
+        for lead, maps, departures in self._lead_maps(scene, flows, ages, lead_minutes):
+            maps *= sample_at(may_rain, departures[:1])[0]
+            seen_upwind = scene.read(seen, departures[:1])[0]
+            yield Lead(*sampler.draw(lead, maps, seen_upwind, departures[::2]), motion)
+
+    def _lead_maps(
+        self, scene: Scene, flows: Tensor, ages: Sequence[float], lead_minutes: Sequence[float]
+    ) -> Iterator[tuple[float, Tensor, Tensor]]:
+        """Each lead time with its maps (C, h, w), and with its departure points (N, 2, h, w) in `flows`."""
+        height, width = scene.size
         stride = self.network.stride
         points = pixel_coordinates(flows.new_empty(height + -height % stride, width + -width % stride))[None]
         departures = points.expand(len(flows), -1, -1, -1)
+        batch_size = max(BATCH_CELLS // (height * width), 1)
         previous = 0.0
-        for lead in lead_minutes:
-            departures = settings.trace_back(flows, departures, lead - previous)
-            previous = lead
-            timing = settings.timing(lead, ages).to(self.device, non_blocking=True)
-            maps, seen = self._whole_maps(scene, points, departures[:2], timing)
-            maps.masked_fill_(is_dry, 0)
-            yield Lead(*sampler.draw(lead, maps, seen, departures[::2, :, :height, :width]), motion)
+        for first in range(0, len(lead_minutes), batch_size):
+            leads = lead_minutes[first : first + batch_size]
+            trajectory = []
+            for lead in leads:
+                departures = self.scene.trace_back(flows, departures, lead - previous)
+                trajectory.append(departures)
+                previous = lead
+            timings = torch.stack([self.scene.timing(lead, ages) for lead in leads])
+            batch = self._whole_maps(scene, points, trajectory, timings.to(self.device, non_blocking=True))
+            for lead, maps, origins in zip(leads, batch, trajectory, strict=True):
+                yield lead, maps, origins[..., :height, :width]
 
     def _whole_maps(
-        self, scene: Scene, points: Tensor, departures: Tensor, timing: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The maps (C, h, w) of the scene's cells, and the advected coverage (1, h, w)."""
+        self, scene: Scene, points: Tensor, trajectory: Sequence[Tensor], timings: Tensor
+    ) -> Tensor:
+        """The maps (N, C, h, w) of the scene's cells, for the departure points of N lead times."""
         height, width = scene.size
         reach = self.network.reach
         band = max(BAND_CELLS // (width * reach), 1) * reach
         parts = []
         for top in range(0, height, band):
             rows = slice(max(top - reach, 0), top + band + reach)
-            inputs = scene.inputs(points[:, :, rows], departures[:, :, rows])[None]
-            fields = torch.cat([self.maps(inputs, timing[None]), inputs[:, ADVECTED_SEEN, None]], dim=1)
-            parts.append(fields[0, :, top - rows.start :][:, :band])
-        whole = torch.cat(parts, dim=1)[:, :height, :width]
-        return whole[:-1], whole[-1:]
+            inputs = [scene.inputs(points[:, :, rows], departures[:2, :, rows]) for departures in trajectory]
+            maps = self.maps(torch.stack(inputs), timings)
+            parts.append(maps[:, :, top - rows.start :][:, :, :band])
+        return torch.cat(parts, dim=2)[:, :, :height, :width]
+
+
+def _where_it_may_rain(wet: Tensor) -> Tensor:
+    """The frames' wet shares (T, h, w) -> (1, 1, h, w): 1 everywhere, or on a dry day only around echoes.
+
+    The network learnt from rainy days, on which rain may always form or flow in.
+    """
+    wet = wet[:, None]
+    fullest_square = F.avg_pool2d(wet, SHOWER_CELLS, stride=1, padding=SHOWER_CELLS // 2).amax()
+    near_echoes = F.max_pool2d(wet[-1:].sign(), 2 * ECHO_REACH - 1, stride=1, padding=ECHO_REACH - 1)
+    return torch.maximum(smooth(near_echoes, 1).mul_(2).clamp_(max=1), fullest_square >= SHOWER_SHARE)

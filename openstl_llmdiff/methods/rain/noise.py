@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,10 @@ from openstl_llmdiff.motion.noise import periodic_grid, to_fields, wavenumbers, 
 
 # Keeps a field without any variance at 0.
 TINY = 1e-20
+# The taper, in km, at the edges of the frame whose spectrum the noise takes. Hard edges would hatch it.
+TAPER_KM = 8.0
+# a, b and c of the fit a u + b u / (c - u²) to the half-normal quantile of a share u up to 0.95.
+HALF_NORMAL_FIT = (0.9226, 0.4492, 1.3025)
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,16 @@ class NoiseSettings:
         largest_texture: The most of the noise's standard deviation that lies on the pixels: at the issue
             time, when errors are mostly small in scale, and at long lead times.
         texture_minutes: The time constant from the one to the other.
-        tile: The side, in pixels, after which the noise on the pixels repeats.
+        tile: The side after which the noise on the pixels repeats, in pixels or in km, whichever is more.
+        peak_damping: Where a pixel's advected detail is d above its cell, the spread above the median
+            shrinks by exp(-peak_damping d). A cell's whole spread would triple the peak of a small storm.
         stratified: Spread the members evenly over each pixel's distribution, in pairs of opposite noise.
             Otherwise they are independent.
         groups: The fewest and the most pairs that are stratified together. Fewer would have no tails, and
             more take time by their square.
-        softness: Noise values closer than this share their ranks, which keeps members continuous.
+        softness: Noise values on the cells that are closer than this share their ranks; see `stratify`.
+        pixel_softness: The same on the pixels, where the noise is stratified again once it has its texture.
+        pixel_strength: How far it is moved there. At 1 the wettest member would be flat, and have no tail.
     """
 
     slope: float = 2.7
@@ -68,12 +77,15 @@ class NoiseSettings:
     texture_levels: Sequence[float] = (0.5, 2.0)
     least_textured: float = 0.5
     reddening: Sequence[float] = (8, 0.2)
-    largest_texture: Sequence[float] = (0.85, 0.36)
+    largest_texture: Sequence[float] = (0.85, 0.33)
     texture_minutes: float = 25.0
     tile: int = 128
+    peak_damping: float = 2.0
     stratified: bool = True
     groups: Sequence[int] = (4, 10)
     softness: float = 0.25
+    pixel_softness: float = 0.07
+    pixel_strength: float = 0.8
 
     def __post_init__(self) -> None:
         require_count("model.noise.margin", self.margin, least=2)
@@ -161,14 +173,15 @@ class EnsembleNoise:
         generator = torch.Generator().manual_seed(seed)
         cell_km, pixel_km = spacings_km
         grid = periodic_grid(rain.shape[0], rain.shape[1], settings.margin)
-        tile = settings.tile
+        tile = settings.tile * max(1, min(round(1 / pixel_km), math.ceil(max(detail.shape) / settings.tile)))
         self._coarse = Waves(self.fields, grid, cell_km, settings, generator, detail.device)
         self._fine = Waves(self.fields, (tile, tile), pixel_km, settings, generator, detail.device)
         self._squared_frequencies = self._coarse.frequencies.square() * _banding(rain, grid, settings)
 
         # The sum of a frame's tiles has the frame's spectrum, at the wavenumbers of a tile.
         height, width = detail.shape
-        padded = F.pad(detail, (0, -width % tile, 0, -height % tile))
+        along_y, along_x = (_taper(side, TAPER_KM / pixel_km, detail.device) for side in detail.shape)
+        padded = F.pad(detail * along_y[:, None] * along_x, (0, -width % tile, 0, -height % tile))
         folded = reduce(padded, "(i y) (j x) -> y x", "sum", y=tile, x=tile)
         wavelength_km, exponent = settings.reddening
         damping = (1 + (self._fine.frequencies * wavelength_km).square()) ** (-exponent / 2)
@@ -182,14 +195,29 @@ class EnsembleNoise:
         fields = F.pad(self._coarse.at(lead, amplitudes)[None], (0, 1, 0, 1), mode="circular")
         rows, columns = self._coarse.grid
         wrapped = torch.stack([departures[:, 0] % columns, departures[:, 1] % rows], dim=1)
-        noise = sample_at(fields, wrapped)[0]
+        noise = sample_at(fields, wrapped)[0] * _interpolated_variance(amplitudes, wrapped[0]).rsqrt()
         for group in self.groups:
-            noise[group] = _stratified(noise[group], settings.softness)
+            stratify(noise[group], settings.softness)
         return noise
 
     def on_tile(self, lead: float) -> Tensor:
         """The noise of the pixels, (fields, tile, tile), where the air was at the issue time."""
         return self._fine.at(lead, self._fine_amplitudes)
+
+
+def _taper(length: int, edge: float, device: torch.device) -> Tensor:
+    """A window of this length that rises from 0 to 1 over `edge` points at each end."""
+    centres = torch.arange(length, device=device) + 0.5
+    share = (torch.minimum(centres, length - centres) / edge).clamp(max=1)
+    return torch.sin(share * math.pi / 2).square()
+
+
+def _interpolated_variance(amplitudes: Tensor, points: Tensor) -> Tensor:
+    """The variance (h, w) that bilinear reading at `points` (2, h, w) leaves of noise with this spectrum."""
+    covariances = torch.fft.irfft2(amplitudes.square())
+    with_neighbour = torch.stack([covariances[0, 1], covariances[1, 0]]) / covariances[0, 0]
+    offsets = points.frac()
+    return (1 - 2 * offsets * (1 - offsets) * (1 - with_neighbour[:, None, None])).prod(0)
 
 
 def _banding(rain: Tensor, grid: Sequence[int], settings: NoiseSettings) -> Tensor:
@@ -204,19 +232,37 @@ def _banding(rain: Tensor, grid: Sequence[int], settings: NoiseSettings) -> Tens
     return 1 - across.abs() * torch.cos(2 * torch.atan2(along_y, along_x) - across.angle())
 
 
-def standardise(noise: Tensor) -> Tensor:
-    """Scale fields (N, ...) in place so that they and their negatives have a variance of 1 at each point."""
-    return noise.mul_(noise.square().mean(0).add_(TINY).rsqrt_())
+def stratify(noise: Tensor, softness: float, strength: float = 1.0) -> Tensor:
+    """Move fields (N, ...) towards the normal quantiles of their ranks among them and their negatives.
 
+    Independent members leave gaps in a pixel's distribution and crowd elsewhere, which costs 4% of CRPS.
 
-def _stratified(noise: Tensor, softness: float) -> Tensor:
-    """Replace each of the fields (N, h, w) by the normal quantile of its rank among them and their negatives.
-
-    Independent members leave gaps in a pixel's distribution and crowd elsewhere, which costs 3% of CRPS.
+    Args:
+        noise: It is changed in place, to a variance of about 1 at each point.
+        softness: Values closer than this share their ranks, which keeps the fields continuous.
+        strength: How far they move, from 0 to 1.
     """
-    scaled = standardise(noise) / (2 * softness)
-    ranks = torch.zeros_like(scaled)
-    for other in scaled:
-        ranks += (scaled - other).clamp_(-0.5, 0.5)
-        ranks += (scaled + other).clamp_(-0.5, 0.5)
-    return standardise(ranks.div_(len(noise)).erfinv_())
+    count = len(noise)
+    sizes = noise.abs().mul_(0.5 / softness)
+    # Ranks count from the middle of all 2 N values, and a field's own negative is the first that it passes.
+    ranks = (2 * sizes).clamp_(max=0.5).add_((count - 1) / 2)
+    for apart in range(1, count):
+        ahead = (sizes[apart:] - sizes[:-apart]).clamp_(-0.5, 0.5)
+        ranks[apart:].add_(ahead)
+        ranks[:-apart].sub_(ahead)
+    quantiles = _half_normal_quantiles(ranks, count).copysign_(noise)
+    return noise.mul_(1 - strength).add_(quantiles, alpha=strength * _quantile_scale(count))
+
+
+def _half_normal_quantiles(ranks: Tensor, count: int) -> Tensor:
+    """In place, √2 erfinv(ranks / count) to within 0.02 for up to ten fields, in a third of its time."""
+    linear, curved, pole = HALF_NORMAL_FIT
+    denominator = torch.addcmul(ranks.new_full((), pole * count), ranks, ranks, value=-1 / count)
+    return torch.addcdiv(ranks * (linear / count), ranks, denominator, value=curved, out=ranks)
+
+
+@cache
+def _quantile_scale(count: int) -> float:
+    """The factor that gives a variance of 1 to the quantiles of `count` evenly spread ranks."""
+    ranks = torch.arange(count, device="cpu") + 0.5
+    return _half_normal_quantiles(ranks, count).square().mean().rsqrt().item()
