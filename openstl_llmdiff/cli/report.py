@@ -1,6 +1,7 @@
 """Compare the results of tests or of hindcasts: tables, figures and paired intervals on one Markdown page."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 
@@ -24,7 +25,12 @@ def run(args: argparse.Namespace) -> None:
     """Write the report."""
     from openstl_llmdiff.reporting import read_run, write_report
 
-    runs = [read_run(*_path_and_name(argument)) for argument in args.runs]
+    paths_and_names = [_path_and_name(argument) for argument in args.runs]
+    runs = [read_run(path, name) for path, name in paths_and_names]
+    _, given_name = paths_and_names[0]
+    if len(runs) == 1 and runs[0].is_hindcast and given_name is None:
+        # Files' names tell several runs apart. Alone, it is the model that stands beside STEPS.
+        runs = [replace(runs[0], name=runs[0].summary["model"])]
     page = write_report(args.out.expanduser(), runs, args.baseline, args.product)
     print(f"The report is {page}.")
 

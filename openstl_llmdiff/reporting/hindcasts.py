@@ -80,7 +80,7 @@ def add_hindcasts(page: Page, runs: Sequence[Run], baseline: str | None, product
 
     for run in runs:
         text = " ".join([run.summary["verdict"], *run.summary["warnings"]])
-        page.add_text(f"Verdict on {run.name}: {text}")
+        page.add_text(text if len(runs) == 1 else f"Verdict on {run.name}: {text}")
     page.add_table("scores", _score_table(rows))
     page.add_table("differences", _difference_table(rows, find_row(rows, baseline or baselines[-1].name)))
     _add_curves(page, rows)

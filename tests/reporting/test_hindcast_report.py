@@ -74,6 +74,12 @@ def test_the_report_shows_the_verdict_scores_intervals_and_the_extreme_cases(res
     assert [float(row[key]) for key in ("Change (%)", "Low", "High")] == pytest.approx(wanted, abs=0.1)
 
 
+@pytest.mark.usefixtures("no_drawing")
+def test_a_lone_hindcast_is_named_for_its_model(result, tmp_path):
+    main(["report", str(result), "--out", str(tmp_path)])
+    assert list(rows_of(tmp_path / "scores.csv")[0]) == ["Score", "Persistence", "GridFreeDoubling"]
+
+
 def test_the_result_file_has_pictures_only_of_the_cases_that_are_shown(result):
     cases = json.loads(result.read_text())["by_case"]
     assert ["picture" in case["forecast"] for case in cases] == [True] * 3 + [False] * 2 + [True] * 3
