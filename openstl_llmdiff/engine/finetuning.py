@@ -17,11 +17,13 @@ from openstl_llmdiff.checkpoints.format import read_checkpoint, write_checkpoint
 from openstl_llmdiff.checkpoints.loading import load_method
 from openstl_llmdiff.checkpoints.paths import llama_name
 from openstl_llmdiff.checkpoints.state import llama_records
+from openstl_llmdiff.core.checks import is_positive_number
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.core.files import claim_output, refuse_inputs
 from openstl_llmdiff.core.settings import Settings, llama_sections, section
 from openstl_llmdiff.core.text import counted
 from openstl_llmdiff.data.held_back import Periods, cut_archive
+from openstl_llmdiff.data.provenance import overlap, trainings_in
 from openstl_llmdiff.engine.config import has_two_stages, read_config, shipped_configs, stages_of
 from openstl_llmdiff.engine.starting_weights import trained_rate
 from openstl_llmdiff.engine.training import train
@@ -119,7 +121,7 @@ def finetune(
         InputError: The model, the files or `out` cannot be used, or the archive has too little rain.
     """
     started_at = time.time()
-    if not isinstance(time_limit, int | float) or not 0 < time_limit < math.inf:
+    if not is_positive_number(time_limit):
         raise ConfigError(f"The time limit must be a positive number of minutes, not {time_limit!r}.")
     roots = [Path(root).expanduser() for root in ([inputs] if isinstance(inputs, str | Path) else inputs)]
     out = Path(out).expanduser()
@@ -144,6 +146,10 @@ def finetune(
             _rescue(progress, out, method, periods)
             raise
         tuned = read_checkpoint(progress)
+    known = [training["train"] for training in trainings_in(source.trained_on) if "train" in training]
+    if any(overlap(record, tuned["trained_on"]["val"]) for record in known):
+        warning = f"{source.name} was trained on the held-back period, which favours the starting weights."
+        print_log(warning, "current", WARNING)
     outcome = _outcome(tuned, periods)
     _write(out, method, tuned if outcome.improved else start, outcome)
     return outcome

@@ -129,7 +129,8 @@ class StageRunner(NowcastRunner):
         with self.train_loop.stop_request, closing(self.visualizer):
             self.train()
             self._write(result, weights_of(self.method))
-            self.logger.info(f"{self.label}: finished, and saved as {result}.")
+            if not self.has_time_limit:  # its work directory is about to be deleted
+                self.logger.info(f"{self.label}: finished, and saved as {result}.")
             barrier()
 
     def save_progress(self, path: Path) -> None:

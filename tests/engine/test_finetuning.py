@@ -121,6 +121,15 @@ def test_tuning_again_takes_the_same_rate_and_keeps_the_first_credit(faint, arch
     assert ol.load(tmp_path / "twice.pth").trained_on["earlier"][0] == {"credit": "Another"}
 
 
+def test_it_says_if_the_starting_weights_know_the_held_back_period(faint, archive, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(finetuning, "print_log", lambda text, *_: warnings.append(text))
+    ol.finetune(faint, write_archive(tmp_path / "longer.nc", 16), tmp_path / "once.pth", AT_ONCE)
+    assert warnings == []
+    ol.finetune(tmp_path / "once.pth", archive, tmp_path / "twice.pth", AT_ONCE)
+    assert warnings == ["once.pth was trained on the held-back period, which favours the starting weights."]
+
+
 @pytest.mark.parametrize("has_gained", [False, True])
 def test_ctrl_c_keeps_what_has_been_gained(has_gained, faint, archive, tmp_path, watch, weights):
     def validate_and_interrupt(runner):
