@@ -50,14 +50,15 @@ def _scoring(options: Options) -> list[Result]:
     model = load(MODEL, options.device)
 
     def forecast() -> np.ndarray:
-        scale = {"units": "mm/h", "minutes": MINUTES, "pixel_km": pixel_km}
-        return model.forecast(observed, MEMBERS, horizon=HORIZON, **scale)
+        return model.forecast(
+            observed, MEMBERS, horizon=HORIZON, units="mm/h", minutes=MINUTES, pixel_km=pixel_km
+        )
 
     members = forecast()
     by_lead = np.ascontiguousarray(members.swapaxes(0, 1))  # as a hindcast streams them
 
     def score_with_persistence() -> None:
-        valid = np.isfinite(rates[OBSERVED - 1 :]).all(0)
+        valid = np.isfinite(observed[-1]) & np.isfinite(truths).all(0)
         for ensembles in by_lead, [observed[-1:]] * len(truths):
             scorer = CaseScorer(valid, range(MINUTES, HORIZON + 1, MINUTES), pixel_km)
             for ensemble, truth in zip(ensembles, truths, strict=True):
@@ -68,9 +69,8 @@ def _scoring(options: Options) -> list[Result]:
     if is_real:
         peer_score = runpy.run_path(str(shared / PEER))["score"]
         calls["NumPy"] = lambda: peer_score(members, observed, truths, MINUTES, pixel_km)
-    task = (
-        f"One case of {MEMBERS} members and {HORIZON} minutes, {'Italy' if is_real else 'synthetic storms'}"
-    )
+    weather = "Italy" if is_real else "synthetic storms"
+    task = f"One case of {MEMBERS} members and {HORIZON} minutes, {weather}"
     return [
         *contest(task, "scoring, ours with persistence", calls, options),
         *contest(task, "the forecast", {OURS: forecast}, options),

@@ -4,13 +4,13 @@ import base64
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from openstl_llmdiff.core.checks import is_positive_number
 from openstl_llmdiff.core.encoding import MISSING, VIL_CURVE
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.evaluation.protocols import PROTOCOLS
@@ -138,7 +138,7 @@ def summarise(results: Iterable[Mapping[str, Any]], thresholds: Sequence[float])
 
 def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
     """Return the thresholds in rising order, or raise a ConfigError unless they are positive numbers."""
-    are_rates = all(isinstance(value, Real) and 0 < float(value) < math.inf for value in thresholds)
+    are_rates = all(is_positive_number(value) for value in thresholds)
     if not are_rates or not len(thresholds):
         raise ConfigError(f"The thresholds are {list(thresholds)}; give one or more rain rates above 0 mm/h.")
     return tuple(sorted(set(map(float, thresholds))))

@@ -18,7 +18,7 @@ from openstl_llmdiff.methods.pysteps import COMPOSITE_OPTIONS, MOTION_FRAMES, ST
 from openstl_llmdiff.radar.conversion import Conversion
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.observation import Observation, observe
-from openstl_llmdiff.radar.screening import LONGEST_SETBACK, Screen
+from openstl_llmdiff.radar.screening import LONGEST_BLANK, LONGEST_SETBACK, Screen
 from openstl_llmdiff.radar.selection import LATENESS
 from openstl_llmdiff.radar.times import after, locate, show
 
@@ -145,8 +145,8 @@ class Replay:
 
     @property
     def _lookback(self) -> float:
-        """Twice the model's history, in minutes, so that the time step is judged as in a live folder."""
-        return 2 * self.model.needs.history + self.step
+        """The minutes in which the time step is judged and an outage is traced, as in a live folder."""
+        return max(2 * self.model.needs.history + self.step, LONGEST_BLANK)
 
     def _between(self, time: np.datetime64, first_offset: float, last_offset: float) -> Radar:
         """The archive from and to so many minutes after `time`."""

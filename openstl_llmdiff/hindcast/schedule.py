@@ -1,12 +1,11 @@
 """At which times a hindcast issues its forecasts. Nothing here reads a frame."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 
+from openstl_llmdiff.core.checks import is_positive_number
 from openstl_llmdiff.core.errors import ConfigError
 from openstl_llmdiff.radar.selection import LATENESS
 from openstl_llmdiff.radar.times import MINUTE, Times, nominal_step
@@ -25,7 +24,7 @@ class Schedule:
     until: np.datetime64 | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.every, Real) and 0 < self.every < math.inf):
+        if not is_positive_number(self.every):
             raise ConfigError(f"--every is {self.every!r}; give a positive number of minutes.")
 
     def issue_times(self, times: Times, step: float, history: float, horizon: float) -> list[np.datetime64]:

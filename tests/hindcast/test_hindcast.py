@@ -93,6 +93,13 @@ def test_a_frame_that_the_feed_got_wrong_is_no_truth(fault, grid_free_doubling, 
     assert times_of(result) == ["00:30", "00:50"] and fault in result["dropped"][0]["reason"]
 
 
+def test_a_long_outage_is_not_taken_for_dry_weather(grid_free_doubling):
+    rates = np.random.default_rng(0).gamma(1, 3, (17, 16, 16))
+    rates[4:] = 0
+    with pytest.raises(ol.InputError, match="suddenly empty"):
+        hindcast(grid_free_doubling, archive_of(rates), start="2024-06-01T02:20", **SHORT)
+
+
 def test_copies_and_late_frames_change_no_score(grid_free_doubling, archive):
     clean = hindcast(grid_free_doubling, archive, **SHORT)
     lateness = np.array([0, 0, 0, 0, 40, 0, 70, 0, 0, 50], "timedelta64[s]")
