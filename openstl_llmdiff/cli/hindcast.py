@@ -12,7 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="rain, or a checkpoint")
     add("inputs", nargs="+", metavar="INPUT", help="radar files, Zarr stores or folders")
     add("--out", type=Path, required=True, metavar="FILE.json", help="write the scores here")
-    add("--baseline", choices=["steps"], help="score pysteps STEPS too, which takes most of the time")
+    add(
+        "--baseline",
+        choices=["steps", "linda"],
+        help="score this of pysteps too, which takes most of the time",
+    )
     add("--every", type=float, default=60, metavar="MINUTES", help="between issue times (60)")
     add("--from", dest="first", metavar="TIME", help="the earliest issue time, such as 2024-06-01T12:00")
     add("--until", metavar="TIME", help="the latest issue time")

@@ -14,7 +14,7 @@ from openstl_llmdiff.core.errors import DataError
 from openstl_llmdiff.evaluation.composite import CaseScorer, check_thresholds
 from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES
 from openstl_llmdiff.inference import Nowcaster
-from openstl_llmdiff.methods.pysteps import COMPOSITE_OPTIONS, MOTION_FRAMES, STEPSError, run_steps
+from openstl_llmdiff.methods.pysteps import BASELINES, MOTION_FRAMES, PystepsError
 from openstl_llmdiff.radar.conversion import Conversion
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.observation import Observation, observe
@@ -43,7 +43,7 @@ class Replay:
         horizon: In minutes, by default the model's own.
         seed: Of the model's noise.
         thresholds: For CSI and FSS, in mm/h.
-        with_steps: Whether STEPS is scored too.
+        baseline: Which of pysteps' `BASELINES` is scored too, if any.
 
     Raises:
         InputError: If the model cannot serve this archive or horizon.
@@ -58,14 +58,14 @@ class Replay:
         horizon: float | None,
         seed: int,
         thresholds: Sequence[float],
-        with_steps: bool,
+        baseline: str | None,
     ) -> None:
         self.model = model
         self.radar = radar
         self.members = model.member_count(members)
         self.seed = seed
         self.thresholds = check_thresholds(thresholds)
-        self.with_steps = with_steps
+        self.baseline = baseline
         self._feed_step = feed_step
         if model.scale is None:
             shortest = model.needs.minutes[0]
@@ -82,7 +82,7 @@ class Replay:
     @property
     def forecasters(self) -> list[str]:
         """The keys of a scored case's results."""
-        return ["forecast", "persistence", "steps"] if self.with_steps else ["forecast", "persistence"]
+        return ["forecast", "persistence", self.baseline] if self.baseline else ["forecast", "persistence"]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Replay:
         case: Case = {"time": str(time)}
         try:
             observation = self._observe(time)
-            past = self._steps_offsets() if self.with_steps else [0]
+            past = self._baseline_offsets() if self.baseline else [0]
             frames = self._read(time, [*past, *self.lead_minutes])
             history, truths = frames[: len(past)], frames[len(past) :]
             newest = history[-1]
@@ -132,11 +132,11 @@ class Replay:
             name: CaseScorer(valid, self.lead_minutes, self.pixel_km, self.thresholds)
             for name in self.forecasters
         }
-        if self.with_steps:
+        if self.baseline:
             try:
-                self._run_steps(np.stack(history), truths, scorers["steps"])
-            except STEPSError as error:
-                return case | {"outcome": "failed", "reason": f"STEPS fails: {error}"}
+                self._run_baseline(self.baseline, np.stack(history), truths, scorers[self.baseline])
+            except PystepsError as error:
+                return case | {"outcome": "failed", "reason": f"{self.baseline.upper()} fails: {error}"}
         lead_times = iter(self.model.stream_at(observation, self.lead_minutes, self.members, self.seed))
         for truth in truths:
             scorers["forecast"].add(next(lead_times).members, truth)
@@ -179,18 +179,18 @@ class Replay:
             return [screen.values(index) for index in chosen]
         return [self._conversion.linear(radar.frames[index]) for index in chosen]
 
-    def _steps_offsets(self) -> list[float]:
-        """STEPS takes its frames from the lead-in, which every case has."""
+    def _baseline_offsets(self) -> list[float]:
+        """A baseline takes its frames from the lead-in, which every case has."""
         earlier = min(MOTION_FRAMES - 1, int(LEAD_IN_MINUTES // self.step))
         return [-self.step * age for age in range(earlier, -1, -1)]
 
-    def _run_steps(self, history: Field, truths: Sequence[Field], scorer: CaseScorer) -> None:
+    def _run_baseline(self, name: str, history: Field, truths: Sequence[Field], scorer: CaseScorer) -> None:
         remaining = iter(truths)
 
         def receive(members: Field) -> None:
             scorer.add(members, next(remaining))
 
-        run_steps(history, self.step, self.pixel_km, len(truths), self.members, receive, **COMPOSITE_OPTIONS)
+        BASELINES[name](history, self.step, self.pixel_km, len(truths), self.members, receive)
 
 
 def _seen_in_all(frames: Sequence[Field]) -> NDArray[np.bool_]:

@@ -28,7 +28,7 @@ from openstl_llmdiff.hindcast.schedule import LEAD_IN_MINUTES, Schedule
 from openstl_llmdiff.hindcast.tally import Tally
 from openstl_llmdiff.hindcast.verdict import compare, verdict
 from openstl_llmdiff.inference import Nowcaster, load
-from openstl_llmdiff.methods.pysteps import import_pysteps
+from openstl_llmdiff.methods.pysteps import BASELINES, import_pysteps
 from openstl_llmdiff.radar.arrays import from_xarray, is_xarray
 from openstl_llmdiff.radar.frames import Radar
 from openstl_llmdiff.radar.opening import open_archive
@@ -68,7 +68,7 @@ def hindcast(
         model: What `ol.load` gave, or what it takes.
         inputs: A file, folder or glob pattern, a list of them, or an xarray of radar.
         out: A JSON file for the result. With it, a run that was killed goes on where it stopped.
-        baseline: "steps" to score pysteps STEPS too.
+        baseline: "steps" or "linda", to score that ensemble of pysteps too.
         every: The minutes between issue times.
         start: The earliest issue time, in ISO 8601.
         until: The latest issue time.
@@ -89,7 +89,7 @@ def hindcast(
     last = None if until is None else parse_time(until, "--until")
     schedule = Schedule(every, first, last)
     if baseline is not None:
-        require_choice("--baseline", baseline, ["steps"])
+        require_choice("--baseline", baseline, list(BASELINES))
         import_pysteps()
     out = None if out is None else Path(out).expanduser()
     claim_output(out, ".json", lambda path: json.loads(path.read_bytes())["kind"] == HINDCAST)
@@ -100,8 +100,7 @@ def hindcast(
         feed_step = schedule.feed_step(radar.times)
         if not (radar.dated and feed_step):
             raise _refusal(radar, "has no run of dated frames; give an archive of several hours.")
-        with_steps = baseline is not None
-        replay = Replay(model, radar, feed_step, members, horizon, seed, thresholds, with_steps)
+        replay = Replay(model, radar, feed_step, members, horizon, seed, thresholds, baseline)
         times = schedule.issue_times(radar.times, replay.step, model.needs.history, replay.lead_minutes[-1])
         # Without a checkpoint's hash, nothing would tell an earlier run's weights from these.
         journal = Journal(out.with_suffix(".cases"), replay) if out and model.sha256 else None

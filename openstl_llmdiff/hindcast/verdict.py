@@ -8,7 +8,7 @@ from openstl_llmdiff.reporting.formats import Cell, Table, labels, score_cell
 from openstl_llmdiff.reporting.hindcasts import DECIDING_SCORE, deciding_scores
 from openstl_llmdiff.reporting.intervals import LEAST_DAYS, ratio_over_days
 
-TITLES = {"persistence": "persistence", "steps": "STEPS"}
+TITLES = {"persistence": "persistence", "steps": "STEPS", "linda": "LINDA"}
 
 
 def compare(cases: Sequence[Mapping[str, Any]], rival: str) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def compare(cases: Sequence[Mapping[str, Any]], rival: str) -> dict[str, Any]:
 
     Args:
         cases: Each with its `time`, and the scores of "forecast" and of the rival.
-        rival: "persistence" or "steps".
+        rival: "persistence", "steps" or "linda".
 
     Returns:
         The `score`, the `rival`, the number of `days`, the `ratio` of the two means, and its 95% `interval`.

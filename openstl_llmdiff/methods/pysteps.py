@@ -1,4 +1,4 @@
-"""pysteps' extrapolation and STEPS: the peers that our methods are scored and timed against."""
+"""pysteps' extrapolation, STEPS and LINDA: the peers that our methods are scored and timed against."""
 
 import io
 import logging
@@ -7,6 +7,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -29,12 +31,14 @@ MOTION_FRAMES = 4  # As many as our motion prior reads.
 WET_DB, DRY_DB = -10, -15
 # Inflow from the nearest pixel scores better than pysteps' default, dry air.
 INFLOW = {"map_coordinates_mode": "nearest"}
-COMPOSITE_OPTIONS = {"seed": 24, "domain": "spectral"}
-"""For whole composites: the seed of pysteps' examples, and its faster domain."""
+SEED = 24  # That of pysteps' examples.
+COMPOSITE_OPTIONS = {"seed": SEED, "domain": "spectral"}
+"""For STEPS on whole composites, in its faster domain."""
+LINDA_FRAMES = 3  # What its default, first-order model takes.
 
 
-class STEPSError(ValueError):
-    """STEPS raised an error. Its fits do so on nearly dry or still fields."""
+class PystepsError(ValueError):
+    """A nowcast of pysteps raised an error. Their fits do so on nearly dry or still fields."""
 
 
 def import_pysteps() -> Any:
@@ -87,38 +91,84 @@ def run_steps(
         **options: Go to pysteps as they are.
 
     Raises:
-        STEPSError: If pysteps fails.
+        PystepsError: If pysteps fails.
     """
-    is_receiving = False
 
-    def to_rates(fields: np.ndarray) -> None:
-        nonlocal is_receiving
-        is_receiving = True
-        fields = fields.astype(np.float32).reshape(members, *rates.shape[1:])
+    def to_rates(fields: NDArray[np.float32]) -> None:
         receive(np.where(fields >= WET_DB, 10 ** (fields / 10), 0))
-        is_receiving = False
 
     decibels = _decibels(rates[-MOTION_FRAMES:])
+    task = {"kmperpixel": pixel_km, "timestep": minutes, "precip_thr": WET_DB}
+    _run_ensemble("steps", decibels, decibels, leads, members, to_rates, task | options)
+
+
+def run_linda(
+    rates: NDArray[np.floating],
+    minutes: float,
+    pixel_km: float,
+    leads: int,
+    members: int,
+    receive: Callable[[NDArray[np.float32]], object],
+) -> None:
+    """Probabilistic LINDA with its default settings, and with the arguments and the motion of `run_steps`.
+
+    Raises:
+        ConfigError: If scikit-image, with which it finds cells, is not installed.
+        PystepsError: If pysteps fails.
+    """
+    if find_spec("skimage") is None:
+        raise ConfigError("LINDA needs scikit-image: pip install 'openstl-llmdiff[pysteps]'.")
+
+    def to_rates(fields: NDArray[np.float32]) -> None:
+        receive(np.fmax(fields, 0))  # Its perturbations can be negative, and NaN counts as dry.
+
+    linear = np.nan_to_num(rates[-LINDA_FRAMES:]).astype(np.float64)
+    options = {"kmperpixel": pixel_km, "timestep": minutes, "seed": SEED}
+    _run_ensemble("linda", linear, _decibels(rates[-MOTION_FRAMES:]), leads, members, to_rates, options)
+
+
+BASELINES: dict[str, Callable[..., None]] = {
+    "steps": partial(run_steps, **COMPOSITE_OPTIONS),
+    "linda": run_linda,
+}
+"""The ensembles that a hindcast can score a model against."""
+
+
+def _run_ensemble(
+    name: str,
+    fields: NDArray[np.float64],
+    decibels: NDArray[np.float64],
+    leads: int,
+    members: int,
+    receive: Callable[[NDArray[np.float32]], object],
+    options: Settings,
+) -> None:
+    """Pysteps' nowcast `name` of `fields`, along the Lucas-Kanade motion of `decibels`."""
+    is_receiving = False
+
+    def hand_over(forecast: np.ndarray) -> None:
+        nonlocal is_receiving
+        is_receiving = True
+        receive(forecast.astype(np.float32).reshape(members, *fields.shape[1:]))
+        is_receiving = False
+
     pysteps = import_pysteps()
     with _quietly():
         try:
-            pysteps.nowcasts.get_method("steps")(
-                decibels,
+            pysteps.nowcasts.get_method(name)(
+                fields,
                 pysteps.motion.get_method("LK")(decibels),
                 leads,
                 n_ens_members=members,
-                precip_thr=WET_DB,
-                kmperpixel=pixel_km,
-                timestep=minutes,
                 extrap_kwargs=dict(INFLOW),
-                callback=to_rates,
+                callback=hand_over,
                 return_output=False,
                 **options,
             )
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if is_receiving:
                 raise
-            raise STEPSError(str(error).partition("\n")[0]) from error
+            raise PystepsError(str(error).partition("\n")[0]) from error
 
 
 class _Pysteps(Untrained):
@@ -185,7 +235,7 @@ class PystepsSTEPS(_Pysteps):
     def _nowcast(self, codes: np.ndarray, name: str, sampling: Sampling) -> np.ndarray:
         try:
             return self._steps(codes, sampling.members, derive_seed(sampling.seed, name) % 2**31)
-        except STEPSError as error:
+        except PystepsError as error:
             self._check_options(codes.shape)
             print_log(
                 f"STEPS fails on {name} ({error}), so that is extrapolated.", "current", logging.WARNING
@@ -203,5 +253,5 @@ class PystepsSTEPS(_Pysteps):
         widespread = np.random.default_rng(0).uniform(0, 200, size)
         try:
             self._steps(widespread, members=1, seed=0)
-        except STEPSError as error:
+        except PystepsError as error:
             raise ConfigError(f"The config's model.options cannot be used: {error}.") from error

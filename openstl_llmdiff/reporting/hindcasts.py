@@ -21,9 +21,9 @@ from openstl_llmdiff.reporting.runs import Run, find_row, require_distinct_names
 DECIDING_SCORE = "crps_log"
 """What the verdict and the ranking of cases go by."""
 
-_LOSSES = ("crps_log", "crps_mm", "brier_1", "crps_hourly", "crps_mean16", "crps_max16")
-_AMOUNTS = ("volume", "wet", "rough_2", "rough_16")
-_BASELINES = {"persistence": "Persistence", "steps": "STEPS"}
+LOSSES = ("crps_log", "crps_mm", "brier_1", "crps_hourly", "crps_mean16", "crps_max16")
+AMOUNTS = ("volume", "wet", "rough_2", "rough_16")
+_BASELINES = {"persistence": "Persistence", "linda": "LINDA", "steps": "STEPS"}
 _SHOWN_CASES = 3  # of the best, and of the worst
 
 Case = Mapping[str, Any]
@@ -125,7 +125,7 @@ def _difference_table(rows: Sequence[Run], baseline: Run) -> Table:
     lines: list[list[Cell]] = []
     for row in rows:
         if row is not baseline:
-            for key in _LOSSES:
+            for key in LOSSES:
                 lines += _difference_lines(row, baseline, key)
     caption = (
         f"How far each loss lies above or below that of {baseline.name}, with a paired 95% interval over "
@@ -151,7 +151,7 @@ def _percent(ratio: float) -> str:
 
 
 def _add_curves(page: Page, rows: Sequence[Run]) -> None:
-    plots.draw_by_lead(page.add_figure("leads", "Losses by lead time", "Lower is better."), rows, _LOSSES)
+    plots.draw_by_lead(page.add_figure("leads", "Losses by lead time", "Lower is better."), rows, LOSSES)
 
     thresholds = [spell(value) for value in rows[-1].thresholds]
     keys = [f"{score}_at_{threshold}" for score in ("csi", "fss") for threshold in thresholds]
@@ -159,7 +159,7 @@ def _add_curves(page: Page, rows: Sequence[Run]) -> None:
     plots.draw_by_lead(page.add_figure("events", "CSI and FSS by lead time", caption), rows, keys)
 
     caption = "At 1, members have as much rain as was observed, and are as rough."
-    plots.draw_by_lead(page.add_figure("amounts", "Amounts by lead time", caption), rows, _AMOUNTS)
+    plots.draw_by_lead(page.add_figure("amounts", "Amounts by lead time", caption), rows, AMOUNTS)
 
     if any(row.members > 1 for row in rows):
         titles = {threshold: f"At least {threshold} mm/h" for threshold in thresholds}

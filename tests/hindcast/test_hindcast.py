@@ -13,7 +13,7 @@ from openstl_llmdiff.cli import main
 from openstl_llmdiff.hindcast import hindcast
 from openstl_llmdiff.hindcast.journal import Journal
 from openstl_llmdiff.hindcast.replay import Replay
-from openstl_llmdiff.methods.pysteps import STEPSError
+from openstl_llmdiff.methods.pysteps import BASELINES, PystepsError
 from openstl_llmdiff.methods.rain.method import RainNowcast
 
 SHORT = {"every": 20, "horizon": 20, "members": 2}
@@ -136,11 +136,11 @@ def test_a_case_on_which_steps_fails_is_named_and_dropped_for_all(grid_free_doub
 
     def persist_or_fail(rates, minutes, pixel_km, leads, members, receive, **options):
         if np.allclose(rates, archive.rain[2:6]):
-            raise STEPSError("Singular matrix")
+            raise PystepsError("Singular matrix")
         for _ in range(leads):
             receive(np.stack([rates[-1]] * members))
 
-    monkeypatch.setattr("openstl_llmdiff.hindcast.replay.run_steps", persist_or_fail)
+    monkeypatch.setitem(BASELINES, "steps", persist_or_fail)
     result = hindcast(grid_free_doubling, archive, baseline="steps", **SHORT)
     assert times_of(result) == ["00:30", "01:10"] and result["skipped"]["failed"] == 1
     assert "00:50" in result["warnings"][0] and "Singular matrix" in result["warnings"][0]
@@ -256,6 +256,16 @@ def test_two_processes_give_the_scores_of_one(command, tmp_path):
     one, two = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "two"))
     assert two["forecast"] == pytest.approx(one["forecast"], rel=1e-5) and times_of(two) == times_of(one)
     assert printed.count("too few days") == 1
+
+
+@pytest.mark.slow
+def test_linda_is_a_baseline_that_beats_persistence_on_real_storms(test_data):
+    pytest.importorskip("pysteps")
+    with xr.open_dataset(test_data / "radar-days" / "val" / "usa_200001070000.nc") as usa:
+        crop = usa.isel(time=slice(7), y=slice(200, 264), x=slice(280, 344)).load()
+    result = hindcast("rain", crop, baseline="linda", members=4, horizon=30)
+    assert result["linda"]["crps_log"] < result["persistence"]["crps_log"]
+    assert "Against LINDA" in result["verdict"]
 
 
 @pytest.mark.slow
