@@ -68,8 +68,7 @@ class CompositeSource:
         self, radar: Radar, settings: SceneSettings, horizon: float, coarsen: int, cache: Cache
     ) -> None:
         for frame in radar.frames:
-            if not frame.units.converts_to("rain_rate"):
-                raise DataError(f"{frame.source} holds {frame.units}; give rain or reflectivity.")
+            frame.require_quantity("rain_rate")
         self.radar = radar
         self.settings = settings
         self.coarsen = coarsen

@@ -3,7 +3,6 @@
 Training and forecasting share this code. Points are (N, 2, h, w): x and then y, in cells.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openstl_llmdiff.core.encoding import LogRainEncoding
-from openstl_llmdiff.core.settings import Settings
+from openstl_llmdiff.core.settings import Settings, first_difference
 from openstl_llmdiff.motion.advection import pixel_coordinates, sample_at
 from openstl_llmdiff.motion.composite_flow import CompositeFlow
 from openstl_llmdiff.motion.smoothing import shrink, smooth
@@ -26,7 +25,15 @@ None is a logarithm, so training can scale the rain of cells that it has cached.
 """
 
 INPUTS = 32
-"""The channels of `Scene.inputs`."""
+"""The channels of `Scene.inputs`, in this order:
+
+- 0 to 7, upwind by the local flow: rain, coverage, patchiness, wet share, the trends' coverage, 3 trends.
+- 8 to 16, the means there: near rain and trend; middle coverage, rain, trend, 2 changes; wide rain, trend.
+- 17 and 18, upwind by the broad flow: rain and coverage.
+- 19 to 25, on the spot: rain, coverage, least rain, change, trend, and the near rain and trend.
+- 26 and 27, halfway upwind: the near rain and trend.
+- 28 to 31: the displacement, and the difference between the two flows'.
+"""
 ADVECTED_RAIN, ADVECTED_SEEN, SEEN_HERE = 0, 1, 20
 VECTORS = slice(28, 32)
 """Two of the inputs are the tanh of vectors (x, y), which turn with the grid."""
@@ -99,8 +106,7 @@ class SceneSettings:
 
     def matches(self, other: Self) -> bool:
         """Whether the settings are equal, where a config's lists are as good as tuples."""
-        ours, theirs = (json.loads(json.dumps(asdict(settings))) for settings in (self, other))
-        return ours == theirs
+        return first_difference(asdict(self), asdict(other), ignored=()) is None
 
     def choose_frames(self, ages: Sequence[float]) -> list[int]:
         """The indices of the four frames to use, of two or more. One frame may stand for several."""
@@ -229,9 +235,10 @@ class Scene:
         by_local = self.read(self._moving[None], local)
         by_broad = self.read(self._moving[None, :2], broad)
         middle_scale = self.settings.scales.middle_rain
+        middle_rain = upstream[:, 3] / middle_scale
         for advected in by_local, by_broad:
             # Missing is not dry: unseen air starts from the rain around it.
-            advected[:, ADVECTED_RAIN] += (1 - advected[:, ADVECTED_SEEN]) * upstream[:, 3] / middle_scale
+            advected[:, ADVECTED_RAIN] += (1 - advected[:, ADVECTED_SEEN]) * middle_rain
 
         here = self.read(self._fixed[None], points)
         around = self._read_means(self._means[:, :4], points)

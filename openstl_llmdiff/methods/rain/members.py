@@ -126,9 +126,8 @@ class MemberSampler:
         for top in range(0, height, strip_rows):
             rows = slice(top, min(top + strip_rows, height))
             strip = self._linear.strip(fields, rows)
-            strip[:4].unflatten(0, (2, 2)).add_(self._pixels[:, rows]).round_()
-            rain_origins, noise_origins = strip[:4].int().split(2)
-            seen, texture, gain, median, *slopes = strip[4:]
+            shifts, (seen, texture, gain, median, *slopes) = strip[:4].unflatten(0, (2, 2)), strip[4:]
+            rain_origins, noise_origins = shifts.add_(self._pixels[:, rows]).round_().int()
             torch.lt(seen, 0.5, out=unseen[rows])
             self._add_detail(gain.mul_(self._detail_at(rain_origins)), median, slopes)
             z = self._mixed(self._cubic.strip(coarse_noise, rows), tile, noise_origins, texture)
