@@ -47,7 +47,7 @@ val_dataloader = dict(
 )
 del data, scene
 
-train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=54, max_iters=None, val_interval=4)
+train_cfg = dict(type="UpdateLoop", total_batch=6, max_epochs=80, max_iters=None, val_interval=4)
 optim_wrapper = dict(
     optimizer=dict(type="ConvMuon", lr=3e-3, adam_share=0.4, weight_decay=0.1),
     clip_grad=dict(max_norm=0.5),
