@@ -32,7 +32,7 @@ WET_DB, DRY_DB = -10, -15
 # Inflow from the nearest pixel scores better than pysteps' default, dry air.
 INFLOW = {"map_coordinates_mode": "nearest"}
 SEED = 24  # That of pysteps' examples.
-COMPOSITE_OPTIONS = {"seed": SEED, "domain": "spectral"}
+COMPOSITE_OPTIONS: dict[str, Any] = {"seed": SEED, "domain": "spectral"}
 """For STEPS on whole composites, in its faster domain."""
 LINDA_FRAMES = 3  # What its default, first-order model takes.
 

@@ -206,7 +206,7 @@ def test_a_killed_run_scores_a_case_again_if_any_of_its_files_is_replaced(
         ({"every": 0}, "--every is 0"),
         ({"until": "noon"}, "--until is 'noon'"),
         ({"thresholds": [0]}, "rain rates above 0"),
-        ({"baseline": "linda"}, "choose from steps"),
+        ({"baseline": "sprog"}, "choose from steps"),
     ],
 )
 def test_what_cannot_be_scored_is_refused(options, message, grid_free_doubling, archive):
